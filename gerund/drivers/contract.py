@@ -1,0 +1,67 @@
+"""All that the runtime asks of a device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gerund.errors import GerundError
+from gerund.graph import Array, Node
+from gerund.lower.target import Target
+from gerund.plan.tasks import Kernel, Task
+
+
+@dataclass(frozen=True, slots=True)
+class DriverOptions:
+    # None is every CPU that the process may use.
+    threads: int | None = None
+    # Whether tasks note non-finite values.
+    guard: bool = True
+
+
+class TaskFault(GerundError):
+    """A task could not do its work, such as a Gather with an index out of range."""
+
+    def __init__(self, code: str, message: str, position: int) -> None:
+        super().__init__(code, message)
+        self.position = position
+
+
+class Program(Protocol):
+    """Distributed tasks, ready to replay. A task's position in the list is its id."""
+
+    def launch(
+        self,
+        slots: Sequence[Array],
+        seed: int,
+        span: range | None = None,
+        seconds: Array | None = None,
+    ) -> Sequence[int]:
+        """Run the tasks, or those in `span`, and return the positions where the guard tripped.
+
+        `slots` are dense arrays for the buffers that are bound at launch, and `seed` feeds random
+        operators. If given, the float64 array `seconds[position]` gets each task's start and end
+        on the clock of `time.monotonic`. Raises `TaskFault`, after which the program still works.
+        """
+
+    def release(self) -> None:
+        """Free what distributing made. Safe to call twice."""
+
+
+class Driver(Target, Protocol):
+    """One loaded model's device: its kernels, threads and arena. One launch runs at a time."""
+
+    @property
+    def streams(self) -> int:
+        """How many streams the planner may use."""
+
+    def prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
+        """Compile and pack at load. Nodes that are left out run as host kernels."""
+
+    def reserve(self, arena_bytes: int) -> None:
+        """Make the arena at least this large. Its contents go; programs stay valid."""
+
+    def distribute(self, tasks: Sequence[Task]) -> Program:
+        """Initialise and distribute each task once. A failure releases what was made."""
+
+    def close(self) -> None:
+        """Free everything. Safe to call twice."""

@@ -1,0 +1,149 @@
+"""Dimensions: plain integers, or polynomials in sizes that only a request fixes."""
+
+from __future__ import annotations
+
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NoReturn, TypeAlias
+
+_Terms: TypeAlias = Mapping[tuple[str, ...], int]
+_UNKNOWN_MARK = "\0"
+
+
+class NotStatic(Exception):
+    """A rule asked for something that is known only once a request has arrived."""
+
+
+class Symbol:
+    """A size that is not known yet. Two symbols are `==` only when they provably are equal.
+
+    Arithmetic works. Ordering and conversion to `int` raise `NotStatic`, so a shape rule that
+    is written for integers gives up on its own where it cannot decide.
+    """
+
+    __slots__ = ("_terms",)
+
+    def __init__(self, terms: _Terms) -> None:
+        self._terms = terms
+
+    @staticmethod
+    def named(name: str) -> Symbol:
+        return Symbol({(name,): 1})
+
+    @staticmethod
+    def unknown() -> Symbol:
+        """A size that equals no other."""
+        return Symbol.named(_UNKNOWN_MARK + secrets.token_hex(8))
+
+    @property
+    def name(self) -> str | None:
+        """The name given to `named`; None for an unknown size or an expression."""
+        (factors, coefficient), *others = self._terms.items()
+        if others or coefficient != 1 or len(factors) != 1 or _UNKNOWN_MARK in factors[0]:
+            return None
+        return factors[0]
+
+    @property
+    def is_nonnegative(self) -> bool:
+        return all(coefficient > 0 for coefficient in self._terms.values())
+
+    def __add__(self, other: Dim) -> Dim:
+        return _sum([*self._terms.items(), *_terms_of(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _sum(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in self._terms.items()
+            for right, b in _terms_of(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        if self == other:
+            return 1
+        exact = _divide_exactly(self._terms, _terms_of(other))
+        if exact is not None:
+            return exact
+        # A fresh factor counts as nonnegative, which a quotient is only for such operands.
+        if not (self.is_nonnegative and isinstance(other, int) and other > 0):
+            return Symbol.unknown()
+        return Symbol.named(f"{_UNKNOWN_MARK}{sorted(self._terms.items())}//{other}")
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return Symbol.unknown()
+
+    def _undecided(self, *_: object) -> NoReturn:
+        raise NotStatic
+
+    __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __rmod__ = _undecided
+    __truediv__ = __rtruediv__ = __index__ = __int__ = __float__ = __bool__ = _undecided
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbol) and self._terms == other._terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._terms.items()))
+
+    def __repr__(self) -> str:
+        text = "+".join(
+            "*".join(factors if coefficient == 1 and factors else (str(coefficient), *factors))
+            for factors, coefficient in sorted(self._terms.items(), reverse=True)
+        )
+        return "?" if _UNKNOWN_MARK in text else text
+
+
+Dim: TypeAlias = int | Symbol
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def is_static(shape: Shape | None) -> bool:
+    return shape is not None and not any(isinstance(dim, Symbol) for dim in shape)
+
+
+def format_shape(shape: Iterable[Dim] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def _terms_of(dim: Dim) -> _Terms:
+    return dim._terms if isinstance(dim, Symbol) else {(): int(dim)}
+
+
+def _sum(terms: Iterable[tuple[tuple[str, ...], int]]) -> Dim:
+    total: Counter[tuple[str, ...]] = Counter()
+    for factors, coefficient in terms:
+        total[factors] += coefficient
+    kept = {factors: coefficient for factors, coefficient in total.items() if coefficient}
+    return Symbol(kept) if any(kept) else kept.get((), 0)
+
+
+def _divide_exactly(dividend: _Terms, divisor: _Terms) -> Dim | None:
+    """Long division of polynomials; None if something remains."""
+    lead = max(divisor, key=_degree_order)
+    quotient: Dim = 0
+    rest: Dim = Symbol(dividend)
+    while rest != 0:
+        terms = _terms_of(rest)
+        top = max(terms, key=_degree_order)
+        if not divisor[lead] or terms[top] % divisor[lead] or Counter(lead) - Counter(top):
+            return None
+        factors = tuple(sorted((Counter(top) - Counter(lead)).elements()))
+        step = _sum([(factors, terms[top] // divisor[lead])])
+        quotient += step
+        rest -= step * _sum(divisor.items())
+    return quotient
+
+
+def _degree_order(factors: tuple[str, ...]) -> tuple[int, tuple[str, ...]]:
+    return len(factors), factors[::-1]

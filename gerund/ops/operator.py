@@ -1,0 +1,69 @@
+"""The form that every operator has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from gerund.graph import Array, Dim, DType, Node, NotStatic, Shape, Symbol
+
+
+class Operand(NamedTuple):
+    """What a shape rule sees of an input.
+
+    At plan time every size is an integer and each input in `Operator.needs` has its `value`.
+    Before that, sizes may be symbols, and a value may be missing or an object array of `Dim`.
+    """
+
+    shape: Shape
+    value: Array | None = None
+
+    def elements(self) -> list[Dim]:
+        """The integers of a scalar or vector, with unknown symbols if they are not known."""
+        if self.value is not None:
+            return list(self.value.ravel().tolist())
+        return [Symbol.unknown() for _ in range(self.shape[0] if self.shape else 1)]
+
+    def integers(self) -> list[int]:
+        """As `elements`, for a rule that cannot go on without them."""
+        return [int(element) for element in self.elements()]
+
+    def array(self) -> Array:
+        if self.value is None or self.value.dtype == object:
+            raise NotStatic
+        return self.value
+
+
+# (node, *Operand | None) -> a shape, or a list with one per output. Raises ValueError for
+# operands that do not fit: native kernels rely on that to stay in bounds.
+ShapeRule: TypeAlias = Callable[..., Shape | list[Shape]]
+# (node, *Array | None) -> an array, or a list or tuple with one per output. Never writes to its
+# inputs. float16 and bfloat16 inputs arrive as float32, and results are cast to the output types.
+NumpyKernel: TypeAlias = Callable[..., Any]
+# The type of every output, or a list with one per output, from `node.inputs[i].dtype`.
+DTypeRule: TypeAlias = Callable[[Node], DType | list[DType]]
+
+
+def dtype_of(node: Node, index: int = 0) -> DType:
+    dtype = node.input(index).dtype
+    assert dtype is not None, "types are inferred in dependency order"
+    return dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    name: str
+    shape: ShapeRule
+    kernel: NumpyKernel
+    dtype: DTypeRule = dtype_of
+    # The inputs whose values, and not just shapes, decide the output's shape.
+    needs: tuple[int, ...] = ()
+    # (node, *Operand | None) -> the output as an object array of `Dim`, for shape arithmetic.
+    symbolic: Callable[..., Array] | None = None
+    # Output 0 is the bytes of input 0 under another shape, so it costs no task.
+    view: bool = False
+    # Only running it tells the output's shape, so it ends a segment.
+    data_dependent: bool = False
+    # The kernel takes a numpy `Generator` as the keyword `rng`.
+    random: bool = False

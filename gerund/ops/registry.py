@@ -1,0 +1,26 @@
+"""Finds the operator that a node applies."""
+
+from types import MappingProxyType
+
+from gerund.errors import Code, GerundError
+from gerund.graph import Node
+from gerund.ops import variables
+from gerund.ops.operator import Operator
+
+_FAMILIES = (variables,)
+
+OPERATORS = MappingProxyType({op.name: op for family in _FAMILIES for op in family.OPERATORS})
+
+
+def effective_type(node: Node) -> str:
+    """The node's type; a FrameworkOp counts as the type that it stands for."""
+    if node.op_type != "FrameworkOp":
+        return node.op_type
+    if "original_type" not in node.attrs:
+        raise GerundError(Code.INVALID_MODEL, f"{node} lacks its original_type attribute")
+    return str(node.attrs["original_type"])
+
+
+def find_operator(node: Node) -> Operator | None:
+    """None for fused nodes, control flow and what only `onnx.reference` can run."""
+    return None if node.domain else OPERATORS.get(effective_type(node))

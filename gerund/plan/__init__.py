@@ -1,0 +1,1 @@
+"""Turns a lowered graph and shapes into views, streams, events, memory and tasks."""

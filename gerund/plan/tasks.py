@@ -1,0 +1,142 @@
+"""Tasks, the memory that they name, and the kernels that a driver gives the planner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from gerund.graph import Array, DType, Layout, Node
+
+ARENA = -1
+CONSTANT = -2
+ALIGNMENT = 64
+
+Sizes: TypeAlias = tuple[int, ...]
+
+
+class Buffer(NamedTuple):
+    """A dense tensor in memory: `shape` is logical and `layout` orders its axes.
+
+    `slot` is `ARENA` (at `offset`, a multiple of `ALIGNMENT`), `CONSTANT` (the row-major `data`)
+    or the index of an array that is bound at each launch. Only the arena is aligned beyond the
+    element size, and nothing is padded: a kernel must not touch a byte past the end.
+    """
+
+    name: str
+    dtype: DType
+    shape: Sizes
+    layout: Layout
+    slot: int
+    offset: int = 0
+    data: Array | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Launch(Protocol):
+    """A kernel fitted to sizes. Beyond its scratch memory, it is the driver's own business."""
+
+    @property
+    def scratch_bytes(self) -> int: ...
+
+
+class Kernel(Protocol):
+    """A node's compiled code and packed weights, good for every shape."""
+
+    @property
+    def name(self) -> str: ...
+
+    def bind(
+        self,
+        inputs: Sequence[Sizes | None],
+        outputs: Sequence[Sizes | None],
+        known: Sequence[Array | None],
+    ) -> Launch | None:
+        """Fit the kernel to logical shapes that passed the shape rule; compiles nothing.
+
+        `known` has each input's value if the planner knows it, as it does for constants and for
+        what the operator `needs`. Some output is not empty. None asks for the host kernel.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    name: str
+    stream: int
+
+    @property
+    def reads(self) -> Sequence[Buffer | None]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[Buffer | None]:
+        return ()
+
+
+@dataclass(frozen=True, slots=True)
+class NodeTask(Task):
+    """Computes a node. Outputs never overlap inputs."""
+
+    node: Node
+    inputs: tuple[Buffer | None, ...]
+    outputs: tuple[Buffer | None, ...]
+
+    @property
+    def reads(self) -> Sequence[Buffer | None]:
+        return self.inputs
+
+    @property
+    def writes(self) -> Sequence[Buffer | None]:
+        return self.outputs
+
+
+@dataclass(frozen=True, slots=True)
+class HostTask(NodeTask):
+    """Runs the node's numpy kernel."""
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTask(NodeTask):
+    kernel: Kernel
+    launch: Launch
+    scratch: Buffer | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Transfer(Task):
+    source: Buffer
+    target: Buffer
+
+    @property
+    def reads(self) -> Sequence[Buffer | None]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> Sequence[Buffer | None]:
+        return (self.target,)
+
+
+@dataclass(frozen=True, slots=True)
+class CopyTask(_Transfer):
+    """Copies the bytes of `source` as they lie."""
+
+
+@dataclass(frozen=True, slots=True)
+class StatisticsTask(_Transfer):
+    """Writes six float64 to `target`: min, max, sum and sum of squares of the finite elements
+    of `source`, then its counts of NaN and of Inf. With no finite element min is +inf and max -inf.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class EventRecord(Task):
+    event: int
+
+
+@dataclass(frozen=True, slots=True)
+class EventWait(Task):
+    event: int

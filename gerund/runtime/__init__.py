@@ -1,0 +1,1 @@
+"""A loaded model: plan cache, execution, control flow, variables and taps."""

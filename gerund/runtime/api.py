@@ -1,0 +1,38 @@
+"""What callers hand to a loaded model and get back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from gerund.graph import Array, DType
+
+# (output name, dtype, shape) -> a writable row-major array that the output is computed into.
+Allocate: TypeAlias = Callable[[str, DType, tuple[int, ...]], Array]
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    device: str = "cpu"
+    # None is every CPU that the process may use.
+    threads: int | None = None
+    guard: bool = True
+    # Bounds the arena, and each tensor outside it. None is the machine's memory.
+    memory_limit: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    # A str is a size that requests choose; "?" has no name. None is any rank.
+    shape: tuple[int | str, ...] | None
+    optional: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    outputs: dict[str, Array]
+    # The seed that random operators used, for a replay.
+    seed: int
+    # Names of the tasks in which the overflow guard tripped.
+    tripped: Sequence[str]
