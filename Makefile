@@ -1,0 +1,48 @@
+# Every target sets up its own virtual environment from requirements/. Needs Python 3.11 or newer.
+PYTHON ?= python3
+# Further arguments for pytest or the benchmarks, as in `make test ARGS='-k fusion'`.
+ARGS ?=
+VENVS := .venvs
+
+.PHONY: help demo test test-models bench lint format protos clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENVS)/demo/ready ## Serve MiniLM, watch it run and catch a float16 overflow
+	@$(VENVS)/demo/bin/python examples/demo.py
+
+test: $(VENVS)/test/ready ## Run the tests
+	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-models: $(VENVS)/models/ready ## Export the large models and check them against ONNX Runtime
+	$(VENVS)/models/bin/python -m benchmarks.models
+	$(VENVS)/models/bin/python -m pytest -m models $(ARGS)
+
+bench: $(VENVS)/models/ready ## Time Gerund beside ONNX Runtime and OpenVINO
+	$(VENVS)/models/bin/python -m benchmarks.models
+	$(VENVS)/models/bin/python -m benchmarks $(ARGS)
+
+lint: $(VENVS)/lint/ready $(VENVS)/protos/ready ## Check style, types, layers and generated code
+	$(VENVS)/lint/bin/ruff check
+	$(VENVS)/lint/bin/ruff format --check
+	$(VENVS)/lint/bin/mypy
+	$(VENVS)/lint/bin/lint-imports
+	$(VENVS)/protos/bin/python protos/generate.py --check
+
+format: $(VENVS)/lint/ready ## Format the code and apply ruff's fixes
+	$(VENVS)/lint/bin/ruff check --fix-only
+	$(VENVS)/lint/bin/ruff format
+
+protos: $(VENVS)/protos/ready ## Regenerate the protobuf code
+	$(VENVS)/protos/bin/python protos/generate.py
+
+clean: ## Remove the virtual environments
+	rm -rf $(VENVS)
+
+$(VENVS)/%/ready: requirements/%.txt $(wildcard requirements/*.txt) pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Gerund needs Python 3.11 or newer; name one, as in: make PYTHON=python3.12")'
+	@echo "Setting up $(@D)"
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
