@@ -1,0 +1,157 @@
+"""Turns elementwise nodes into an `Expression`, and places the guard's checks in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from types import MappingProxyType
+
+import numpy as np
+
+from gerund.graph import DType, Node, Value
+from gerund.graph.dtypes import FLOAT_TYPES
+from gerund.lower.expression import CONSTANT, OPERAND, RESULT, Check, Expression, Term, check_for
+
+_WITHOUT_PARAMETERS = (
+    "Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "BitwiseAnd",
+    "BitwiseNot", "BitwiseOr", "BitwiseXor", "Ceil", "Clip", "Cos", "Cosh", "Div", "Equal", "Erf",
+    "Exp", "Floor", "Greater", "GreaterOrEqual", "HardSwish", "IsNaN", "Less", "LessOrEqual",
+    "Log", "Max", "Mean", "Min", "Mish", "Mul", "Neg", "Not", "Or", "PRelu", "Pow", "Reciprocal",
+    "Relu", "Round", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Sqrt", "Sub",
+    "Sum", "Tan", "Tanh", "Where", "Xor",
+)  # fmt: skip
+_DEFAULTS: Mapping[str, Mapping[str, float | int | str]] = MappingProxyType(
+    {op: {} for op in _WITHOUT_PARAMETERS}
+    | {
+        "BitShift": {"direction": "LEFT"},
+        "Cast": {"saturate": 1},
+        "Celu": {"alpha": 1.0},
+        "Elu": {"alpha": 1.0},
+        "Gelu": {"approximate": "none"},
+        "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+        "IsInf": {"detect_negative": 1, "detect_positive": 1},
+        "LeakyRelu": {"alpha": 0.01},
+        "Mod": {"fmod": 0},
+        "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
+        "Shrink": {"bias": 0.0, "lambd": 0.5},
+        "Swish": {"alpha": 1.0},
+        "ThresholdedRelu": {"alpha": 1.0},
+    }
+)
+# A non-finite argument always makes these non-finite. Every other operator may hide one.
+_PASS_ON = frozenset(
+    {"Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Neg", "Round", "Sqrt", "Sub"}
+)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether an `Expression` can stand for the node."""
+    return (
+        not node.domain
+        and node.op_type in _DEFAULTS
+        # Before opset 7, operands could be aligned at any axis.
+        and "axis" not in node.attrs
+        and not (node.op_type == "PRelu" and node.opset < 7)
+        and all(value.dtype is not None for value in (*node.inputs, node.output) if value)
+    )
+
+
+def build_expression(
+    nodes: Sequence[Node], inputs: list[Value], result: Value | None = None
+) -> Expression:
+    """What `nodes`, in dependency order, compute. Operands that `inputs` lacks are appended to it.
+
+    For an epilogue, `result` is the producer's output, and `nodes` may be empty.
+    """
+    builder = _Builder(inputs)
+    if result:
+        builder.define(result, builder.add(Term(RESULT, _dtype(result))))
+    for node in nodes:
+        builder.define(node.output, builder.apply(node))
+    output = nodes[-1].output if nodes else result
+    assert output is not None
+    return _place_checks(builder.terms, builder.checks, check_for(output))
+
+
+class _Builder:
+    def __init__(self, inputs: list[Value]) -> None:
+        self.terms: list[Term] = []
+        # What the guard would look for in each term.
+        self.checks: list[Check] = []
+        self._inputs = inputs
+        self._positions: dict[Value, int] = {}
+
+    def add(self, term: Term, check: Check = Check.NONE) -> int:
+        self.terms.append(term)
+        self.checks.append(check)
+        return len(self.terms) - 1
+
+    def define(self, value: Value, position: int) -> None:
+        self._positions[value] = position
+        self.checks[position] = check_for(value) if value.constant is None else Check.NONE
+
+    def constant(self, number: object, dtype: DType) -> int:
+        return self.add(Term(CONSTANT, dtype, literal=np.asarray(number, dtype).tobytes()))
+
+    def read(self, value: Value) -> int:
+        if value not in self._positions:
+            if value.constant is not None and value.constant.size == 1:
+                return self.constant(value.constant, _dtype(value))
+            if value not in self._inputs:
+                self._inputs.append(value)
+            operand = Term(OPERAND, _dtype(value), index=self._inputs.index(value))
+            self.define(value, self.add(operand))
+        return self._positions[value]
+
+    def apply(self, node: Node) -> int:
+        op, dtype = node.op_type, _dtype(node.output)
+        if op == "Clip":
+            return self._clip(node, dtype)
+        args = tuple(self.read(value) for value in node.inputs if value)
+        if op not in ("Min", "Max", "Sum", "Mean"):
+            params = tuple((key, node.attrs.get(key, x)) for key, x in _DEFAULTS[op].items())
+            return self.add(Term(op, dtype, args, params))
+        step = op if op in ("Min", "Max") else "Add"
+        total = reduce(lambda left, right: self.add(Term(step, dtype, (left, right))), args)
+        if op == "Mean":
+            return self.add(Term("Div", dtype, (total, self.constant(len(args), dtype))))
+        return total if len(args) > 1 else self._copy(total)
+
+    def _clip(self, node: Node, dtype: DType) -> int:
+        position = unclipped = self.read(node.input(0))
+        for index, attribute, op in ((1, "min", "Max"), (2, "max", "Min")):
+            if bound := node.optional_input(index):
+                position = self.add(Term(op, dtype, (position, self.read(bound))))
+            elif attribute in node.attrs:
+                with np.errstate(over="ignore"):
+                    limit = self.constant(node.attrs[attribute], dtype)
+                position = self.add(Term(op, dtype, (position, limit)))
+        return self._copy(position) if position == unclipped else position
+
+    def _copy(self, position: int) -> int:
+        return self.add(Term("Max", self.terms[position].dtype, (position, position)))
+
+
+def _place_checks(terms: Sequence[Term], checks: Sequence[Check], stored: Check) -> Expression:
+    """Check what could be hidden, unless a later check is sure to see its effect."""
+    hidden: set[int] = set()
+    seen_later = {len(terms) - 1} if stored is Check.FINITE else set()
+    placed = list(terms)
+    for position, term in reversed(list(enumerate(terms))):
+        if position in hidden and position not in seen_later:
+            placed[position] = replace(term, check=checks[position])
+            if checks[position] is Check.FINITE:
+                seen_later.add(position)
+        for slot, arg in enumerate(term.args):
+            passes_on = term.op in _PASS_ON and term.dtype in FLOAT_TYPES
+            if not passes_on or (term.op, slot) == ("Div", 1):
+                hidden.add(arg)
+            elif position in seen_later:
+                seen_later.add(arg)
+            elif checks[position] is Check.MASKED and checks[arg] is Check.FINITE:
+                hidden.add(arg)
+    return Expression(tuple(placed), stored)
+
+
+def _dtype(value: Value) -> DType:
+    assert value.dtype is not None
+    return value.dtype
