@@ -1,0 +1,264 @@
+"""Turns an ONNX model into a typed graph of operators that Gerund can run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from gerund.compiler import onnx_file, schemas, support
+from gerund.compiler.scope import Scope
+from gerund.compiler.tensors import TensorReader, declared_shape, named_dtype, require_tensor
+from gerund.errors import Code, GerundError
+from gerund.format.validation import DEEPEST_NESTING, blaming
+from gerund.graph import Array, Graph, Node, Symbol, Value
+from gerund.graph.dtypes import BOOL, FLOAT32, INT64
+from gerund.graph.ir import NEWEST_OPSET
+from gerund.ops import infer_node
+from gerund.ops.control import is_control_flow
+
+_MOST_NODES = 1_000_000
+
+
+def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool = True) -> Graph:
+    """`folder` is where external weights lie; `reference` allows `onnx.reference` kernels."""
+    if not model.graph.output:
+        raise GerundError(Code.INVALID_MODEL, "the model has no outputs")
+    opsets = {"": 1, **_opsets(model.opset_import)}
+    if opsets[""] > NEWEST_OPSET:
+        message = f"the model uses opset {opsets['']}; the newest supported is {NEWEST_OPSET}"
+        raise GerundError(Code.UNSUPPORTED, message)
+    importer = Importer(onnx_file.all_names(model.graph), model.functions, folder, reference)
+    scope = Scope(Graph(model.graph.name or "graph"), opsets)
+    for info in (*model.graph.input, *model.graph.output):
+        require_tensor(f"value {info.name!r}", info.type)
+    importer.check_operators(model.graph.node, opsets)
+    initializers = importer.initializers(model.graph)
+    for info in model.graph.input:
+        if info.name in initializers and model.ir_version < 4:
+            continue
+        dtype = named_dtype(f"input {info.name!r}", info.type.tensor_type.elem_type)
+        value = Value(info.name, dtype, declared_shape(info.type))
+        scope.define(info.name, scope.graph.add_input(value))
+        if info.name in initializers:
+            scope.graph.defaults[info.name] = initializers.pop(info.name)
+    importer.fill(scope, model.graph, initializers)
+    return scope.graph
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {schemas.standard_domain(entry.domain): entry.version for entry in imports}
+
+
+class Importer:
+    """Adds ONNX nodes to graphs. The names that it makes differ from all `taken` ones."""
+
+    def __init__(
+        self,
+        taken: Iterable[str],
+        functions: Iterable[onnx.FunctionProto],
+        folder: Path | None,
+        reference: bool,
+    ) -> None:
+        self._functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self._tensors = TensorReader(folder)
+        self._reference = reference
+        self._schema = cache(schemas.find_schema)
+        self._node_names: set[str] = set()
+        self._names = Graph()
+        for name in taken:
+            self._names.reserve_name(name)
+
+    def check_operators(self, nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
+        """Refuse every unknown operator in one error, before any other work."""
+        unknown, seen, pending = [], set(), [(nodes, opsets)]
+        while pending:
+            nodes, opsets = pending.pop()
+            for node in onnx_file.all_nodes(nodes):
+                if (key := (node.domain, node.op_type, node.overload)) in seen:
+                    continue
+                seen.add(key)
+                if function := self._functions.get(key):
+                    pending.append((function.node, {**opsets, **_opsets(function.opset_import)}))
+                    continue
+                domain = schemas.standard_domain(node.domain)
+                opset = opsets.get(domain, 1)
+                schema = self._schema(node.op_type, opset, domain)
+                if not support.is_supported(
+                    node.op_type, domain, opset, schema, reference=self._reference
+                ):
+                    unknown.append((domain, node.op_type))
+        if unknown:
+            raise support.unsupported(unknown)
+
+    def initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
+        dense = {tensor.name: self._tensors.dense(tensor) for tensor in proto.initializer}
+        return dense | {t.values.name: self._tensors.sparse(t) for t in proto.sparse_initializer}
+
+    def fill(self, scope: Scope, proto: onnx.GraphProto, constants: Mapping[str, Array]) -> None:
+        """Add the constants, nodes and outputs to a graph that has its inputs."""
+        for name, array in constants.items():
+            scope.define(name, Value(self._value_name(scope, name), constant=array))
+        self._add_nodes(scope, proto.node)
+        for info in proto.output:
+            value = scope.find(info.name, "an output")
+            if value is None:
+                raise GerundError(Code.INVALID_MODEL, "an output has no name")
+            # A subgraph's outputs count by position, so each needs a name of its own.
+            repeated = scope.outer and value.name in scope.graph.outputs
+            name = self._names.fresh_name(value.name) if repeated else value.name
+            scope.graph.set_output(name, value)
+
+    def _add_nodes(self, scope: Scope, nodes: Sequence[onnx.NodeProto]) -> None:
+        if scope.depth > DEEPEST_NESTING:
+            message = f"functions and subgraphs nest more than {DEEPEST_NESTING} deep"
+            raise GerundError(Code.INVALID_MODEL, message)
+        for node in onnx_file.in_dependency_order(nodes):
+            self.add_node(scope, scope.with_arguments(node))
+
+    def add_node(self, scope: Scope, proto: onnx.NodeProto) -> None:
+        name = self._node_name(scope, proto)
+        what = f"{proto.op_type} {name!r}"
+        inputs = [scope.find(input_name, what) for input_name in proto.input]
+        if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+            return self._inline(scope, name, proto, inputs, function)
+        domain = schemas.standard_domain(proto.domain)
+        opset = scope.opsets.get(domain, 1)
+        if schema := self._schema(proto.op_type, opset, domain):
+            schemas.check_signature(what, proto, inputs, schema)
+        built_in = support.is_built_in(proto.op_type, domain)
+        if built_in and proto.op_type == "Constant":
+            array = self._constant(what, proto)
+            value = Value(self._value_name(scope, proto.output[0]), constant=array)
+            return scope.define(proto.output[0], value)
+        if not built_in:
+            with blaming(what):
+                function = schema and schemas.function_body(schema, opset, proto, inputs)
+            if function:
+                return self._inline(scope, name, proto, inputs, function)
+            if not (self._reference and support.runs_on_reference(proto.op_type, domain, opset)):
+                raise support.unsupported([(domain, proto.op_type)])
+        outputs = [Value(self._value_name(scope, n)) if n else None for n in proto.output]
+        node = Node(proto.op_type, name, inputs, outputs, opset=opset, domain=domain)
+        with blaming(what):
+            self._complete(scope, node, proto)
+            if schema and not built_in:
+                schemas.type_outputs(node, proto, schema)
+            infer_node(scope.graph.add(node), scope.contents)
+        for output_name, output in zip(proto.output, outputs, strict=True):
+            if output:
+                scope.define(output_name, output)
+
+    def _complete(self, scope: Scope, node: Node, proto: onnx.NodeProto) -> None:
+        """Give the node its attributes, and as further inputs what its subgraphs capture."""
+        inner_scopes = []
+        for attribute in proto.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH and is_control_flow(node):
+                inner_scopes.append(self._subgraph(scope, node, proto, attribute.g))
+                node.attrs[attribute.name] = inner_scopes[-1].graph
+            else:
+                node.attrs[attribute.name] = self._tensors.attribute(attribute)
+        if not is_control_flow(node):
+            return
+        captured = list(dict.fromkeys(v for inner in inner_scopes for v in inner.captures))
+        for inner in inner_scopes:
+            for outer in captured:
+                unused = outer not in inner.captures
+                inner.graph.add_input(
+                    Value(inner.graph.fresh_name(outer.name)) if unused else inner.captures[outer]
+                )
+        if node.op_type == "Loop":
+            node.inputs += [None] * (2 - len(node.inputs))
+        node.inputs += captured
+        node.attrs["captures"] = len(captured)
+
+    def _subgraph(
+        self, scope: Scope, node: Node, caller: onnx.NodeProto, proto: onnx.GraphProto
+    ) -> Scope:
+        if node.op_type == "Scan" and node.opset < 9:
+            raise GerundError(Code.UNSUPPORTED, f"{node}: Scan needs opset 9 or newer")
+        inner = scope.nested(proto.name or node.name)
+        constants = self.initializers(proto)
+        declared = [info for info in proto.input if info.name not in constants]
+        wanted = {"If": 0, "Loop": max(2, len(node.inputs))}.get(node.op_type, len(node.inputs))
+        if len(declared) != wanted:
+            raise ValueError(f"its subgraph has {len(declared)} inputs and needs {wanted}")
+        scanned = next((a.i for a in caller.attribute if a.name == "num_scan_inputs"), 0)
+        for position, info in enumerate(declared):
+            require_tensor(f"value {info.name!r}", info.type)
+            value = Value(self._value_name(inner, info.name))
+            if node.op_type == "Loop" and position < 2:
+                value.dtype = (INT64, BOOL)[position]
+                value.shape = (1,) * len(declared_shape(info.type) or ())
+            else:
+                outer = node.input(position)
+                value.dtype = outer.dtype
+                if outer.rank is not None:
+                    rank = outer.rank - (position >= wanted - scanned)
+                    value.shape = tuple(Symbol.unknown() for _ in range(rank))
+            inner.define(info.name, inner.graph.add_input(value))
+        self.fill(inner, proto, constants)
+        return inner
+
+    def _inline(
+        self,
+        scope: Scope,
+        name: str,
+        call: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        function: onnx.FunctionProto,
+    ) -> None:
+        what = f"{call.op_type} {name!r}"
+        if len(inputs) > len(function.input) or any(call.output[len(function.output) :]):
+            raise GerundError(Code.INVALID_MODEL, f"{what} does not fit its function's signature")
+        pairs = zip(function.output, call.output, strict=False)
+        wanted = [(inner, outer, self._value_name(scope, outer)) for inner, outer in pairs if outer]
+        body = Scope(
+            scope.graph,
+            {**scope.opsets, **_opsets(function.opset_import)},
+            values=dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
+            contents=scope.contents,
+            prefix=f"{name}/",
+            arguments={a.name: a for a in (*function.attribute_proto, *call.attribute)},
+            results={inner: final for inner, _, final in wanted},
+            depth=scope.depth + 1,
+        )
+        self._add_nodes(body, function.node)
+        for position, (inner, outer, final) in enumerate(wanted):
+            value = body.find(inner, what)
+            if value is None:
+                raise GerundError(Code.INVALID_MODEL, f"{what} does not compute {outer!r}")
+            if value.name != final:
+                copy = Node("Identity", self._names.fresh_name(name), [value], [Value(final)])
+                infer_node(scope.graph.add(copy), scope.contents)
+                value = copy.output
+            if position == 0 and value.producer:
+                value.producer.name = name
+                scope.graph.reserve_name(name)
+            scope.define(outer, value)
+
+    def _constant(self, what: str, proto: onnx.NodeProto) -> Array:
+        if len(proto.attribute) != 1:
+            raise GerundError(Code.INVALID_MODEL, f"{what} needs exactly one attribute")
+        kind, value = proto.attribute[0].name, self._tensors.attribute(proto.attribute[0])
+        if "string" in kind:
+            raise GerundError(Code.UNSUPPORTED, f"{what}: the element type string is not supported")
+        if isinstance(value, np.ndarray):
+            return value
+        return np.array(value, INT64 if "int" in kind else FLOAT32)
+
+    def _value_name(self, scope: Scope, name: str) -> str:
+        if not scope.prefix:
+            return name
+        return scope.results.get(name) or self._names.fresh_name(scope.prefix + name)
+
+    def _node_name(self, scope: Scope, proto: onnx.NodeProto) -> str:
+        if len(self._node_names) >= _MOST_NODES:
+            raise GerundError(Code.RESOURCE_EXHAUSTED, f"the model has over {_MOST_NODES} nodes")
+        name = proto.name
+        if not name or scope.prefix or name in self._node_names:
+            hint = name or "_".join([proto.op_type, *proto.output[:1]])
+            name = self._names.fresh_name(scope.prefix + hint)
+        self._node_names.add(name)
+        return name

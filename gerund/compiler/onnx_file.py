@@ -1,0 +1,79 @@
+"""Reads an ONNX file, and walks its messages."""
+
+from collections.abc import Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from gerund.errors import Code, GerundError
+
+_LARGEST_MESSAGE = 2**31
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """The model, with its external weights left in their files."""
+    try:
+        if path.stat().st_size >= _LARGEST_MESSAGE:
+            raise DecodeError
+        model = onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        code = Code.NOT_FOUND if isinstance(error, FileNotFoundError) else Code.INVALID_ARGUMENT
+        raise GerundError(code, f"cannot read {str(path)!r}: {error.strerror}") from error
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph") or not (model.opset_import or 0 < model.ir_version < 3):
+        raise GerundError(Code.INVALID_MODEL, f"{str(path)!r} is truncated or not an ONNX model")
+    return model
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def given_names(graph: onnx.GraphProto) -> list[str]:
+    """The names of inputs and initializers."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return [*(v.name for v in graph.input), *(t.name for t in (*graph.initializer, *sparse))]
+
+
+def all_names(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from given_names(graph)
+    for node in all_nodes(graph.node):
+        yield node.name
+        yield from node.output
+        for subgraph in subgraphs(node):
+            yield from given_names(subgraph)
+
+
+def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """ONNX asks for this order, but graph editors often append nodes at the end."""
+    producer = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        index: [producer[name] for name in _names_read(node) if name in producer]
+        for index, node in enumerate(nodes)
+    }
+    if all(earlier < index for index, needed in needs.items() for earlier in needed):
+        return nodes
+    try:
+        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        node = nodes[error.args[1][0]]
+        message = f"the graph has a cycle through {node.op_type} {node.name or node.output[0]!r}"
+        raise GerundError(Code.INVALID_MODEL, message) from None
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in subgraphs(node):
+        own = {*given_names(graph), *(name for inner in graph.node for name in inner.output)}
+        read = [name for inner in graph.node for name in _names_read(inner)]
+        yield from (name for name in (*read, *(v.name for v in graph.output)) if name not in own)

@@ -1,0 +1,46 @@
+"""Decides how each operator will run, and reports all that cannot at once."""
+
+from collections.abc import Iterable
+
+from onnx import defs
+
+from gerund.compiler.schemas import has_function
+from gerund.errors import Code, GerundError
+from gerund.ops import OPERATORS, variables
+from gerund.ops.control import CONTROL_FLOW
+
+_BUILDER_ONLY = frozenset(operator.name for operator in variables.OPERATORS)
+_CONTAINER_OPERATORS = ("Sequence", "Optional")
+
+
+def is_built_in(op_type: str, domain: str) -> bool:
+    """Whether Gerund implements this ONNX operator itself."""
+    known = op_type in OPERATORS or op_type in CONTROL_FLOW or op_type == "Constant"
+    return known and not domain and op_type not in _BUILDER_ONLY
+
+
+def runs_on_reference(op_type: str, domain: str, opset: int) -> bool:
+    from gerund.ops.reference import has_reference
+
+    return has_reference(op_type, domain, opset)
+
+
+def is_supported(
+    op_type: str, domain: str, opset: int, schema: defs.OpSchema | None, *, reference: bool
+) -> bool:
+    if is_built_in(op_type, domain):
+        return True
+    if schema is None or any(kind in op_type for kind in _CONTAINER_OPERATORS):
+        return False
+    return has_function(schema) or (reference and runs_on_reference(op_type, domain, opset))
+
+
+def unsupported(operators: Iterable[tuple[str, str]]) -> GerundError:
+    """The error for these (domain, type) pairs."""
+    names = sorted({f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators})
+    message = f"unsupported operator{'s' * (len(names) > 1)}: "
+    message += ", ".join(name if name.isprintable() else repr(name) for name in names)
+    kinds = [kind.lower() for kind in _CONTAINER_OPERATORS if any(kind in name for name in names)]
+    if kinds:
+        message += f" ({' and '.join(kinds)} types are not supported)"
+    return GerundError(Code.UNSUPPORTED, message)
