@@ -1,0 +1,1 @@
+"""The default driver: kernels generated for the host CPU, replayed by a native thread pool."""

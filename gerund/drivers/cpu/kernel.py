@@ -1,0 +1,120 @@
+"""What a family of kernels is given at load, and what it hands back for each shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from gerund.drivers.cpu.jit import Jit
+from gerund.drivers.cpu.machine import Machine
+from gerund.drivers.cpu.packing import PackedConstants
+from gerund.drivers.cpu.pages import address_of
+from gerund.drivers.cpu.tile import Spec
+from gerund.graph import Array, Node
+from gerund.plan.tasks import Kernel, Sizes
+
+Shapes: TypeAlias = Sequence[Sizes | None]
+Known: TypeAlias = Sequence[Array | None]
+
+INPUT, OUTPUT, SCRATCH, ADDRESS = range(4)
+
+# Less work than this, in elements of a cheap operator, is done sooner than it is handed over.
+_SMALLEST_TILE = 8192
+_TILES_PER_THREAD = 8
+
+
+class Ref(NamedTuple):
+    """Memory that a phase gets a pointer to. Offsets are in bytes."""
+
+    kind: int
+    position: int
+    offset: int
+
+    @staticmethod
+    def input(position: int, offset: int = 0) -> Ref:
+        """An omitted input is a null pointer."""
+        return Ref(INPUT, position, offset)
+
+    @staticmethod
+    def output(position: int = 0, offset: int = 0) -> Ref:
+        return Ref(OUTPUT, position, offset)
+
+    @staticmethod
+    def scratch(offset: int = 0) -> Ref:
+        """The task's `scratch_bytes`, which all threads and phases share."""
+        return Ref(SCRATCH, 0, offset)
+
+    @staticmethod
+    def packed(array: Array, offset: int = 0) -> Ref:
+        """An array from `Context.pack`, or a dense view of one."""
+        return Ref(ADDRESS, 0, address_of(array) + offset)
+
+
+class Phase(NamedTuple):
+    """Calls `function` for each tile, and ends before the next phase starts.
+
+    Each thread works upwards through its own contiguous share of the tiles, then helps the
+    others. A single tile runs on the calling thread and wakes nobody; zero tiles do nothing.
+    """
+
+    function: int
+    tiles: int
+    buffers: Sequence[Ref]
+    integers: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class CpuLaunch:
+    phases: Sequence[Phase]
+    scratch_bytes: int = 0
+    # Scratch memory for each thread.
+    thread_bytes: int = 0
+    # Words a fault, given the detail that the tile passed to `fault`.
+    explain: Callable[[int], str] = str
+
+
+class Context:
+    """What `prepare` works with."""
+
+    def __init__(self, jit: Jit, constants: PackedConstants, threads: int, guard: bool) -> None:
+        self.machine: Machine = jit.machine
+        self.threads = threads
+        self.guard = guard
+        self._jit = jit
+        self._constants = constants
+
+    def compile(self, spec: Spec) -> int:
+        """A `Phase.function`. Equal specs share their code."""
+        return self._jit.tile_function(spec, self.guard)
+
+    def pack(self, how: Hashable, sources: Sequence[Array], pack: Callable[[], Array]) -> Array:
+        """A dense, aligned copy of what `pack` makes of `sources`, kept until the driver closes.
+
+        `pack` may return a strided view, and runs once per `how` and sources.
+        """
+        return self._constants.get(how, sources, pack)
+
+    def split(self, count: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
+        """Cut `count` items of `cost` cheap elements each into (tiles, items per tile)."""
+        worthwhile = count * cost // _SMALLEST_TILE
+        if self.threads == 1 or worthwhile < 2:
+            return min(count, 1), count
+        tiles = min(worthwhile, self.threads * _TILES_PER_THREAD)
+        if tiles > self.threads:
+            tiles -= tiles % self.threads
+        size = -(-count // (tiles * multiple)) * multiple
+        return -(-count // size), size
+
+
+class Family(Protocol):
+    """A module of kernels."""
+
+    # The ONNX operators that it runs, for the documentation.
+    OP_TYPES: frozenset[str]
+
+    def supports(self, node: Node) -> bool:
+        """Asked of every node, with types and symbolic shapes inferred. Compiles nothing."""
+
+    def prepare(self, node: Node, context: Context) -> Kernel | None:
+        """Compile and pack for a supported node. Its `bind` returns a `CpuLaunch`."""

@@ -1,0 +1,5 @@
+"""The kernel families for convolution, pooling and resizing."""
+
+from gerund.drivers.cpu.kernel import Family
+
+FAMILIES: tuple[Family, ...] = ()

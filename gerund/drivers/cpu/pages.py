@@ -1,0 +1,43 @@
+"""Memory straight from the operating system, so that freeing it gives it back."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.graph import Array
+
+HUGE_PAGE = 2 << 20
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def allocate(size: int) -> Array:
+    """Zeroed, page-aligned bytes, on huge pages where they fill one: fewer TLB misses."""
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    try:
+        mapping = mmap.mmap(-1, max(size + slack, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise GerundError(Code.RESOURCE_EXHAUSTED, f"cannot allocate {size} bytes") from error
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -address_of(memory) % HUGE_PAGE if slack else 0
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memory[start : start + size]
+
+
+def drop_mapped_pages(array: Array) -> None:
+    """If the array lies in a read-only file mapping, stop holding its pages in memory."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap) or not memoryview(owner).readonly or not array.size:
+        return
+    low, high = np.lib.array_utils.byte_bounds(array)
+    base = address_of(np.frombuffer(owner, np.uint8))
+    start = (low - base) // mmap.PAGESIZE * mmap.PAGESIZE
+    owner.madvise(mmap.MADV_DONTNEED, start, high - base - start)
