@@ -51,6 +51,10 @@ class Driver(Target, Protocol):
     """One loaded model's device: its kernels, threads and arena. One launch runs at a time."""
 
     @property
+    def threads(self) -> int:
+        """How many CPU threads a launch may use."""
+
+    @property
     def streams(self) -> int:
         """How many streams the planner may use."""
 

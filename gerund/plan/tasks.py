@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 from gerund.graph import Array, DType, Layout, Node
 
@@ -65,6 +65,8 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    kind: ClassVar[str]
+
     name: str
     stream: int
 
@@ -98,9 +100,13 @@ class NodeTask(Task):
 class HostTask(NodeTask):
     """Runs the node's numpy kernel."""
 
+    kind = "host"
+
 
 @dataclass(frozen=True, slots=True)
 class KernelTask(NodeTask):
+    kind = "kernel"
+
     kernel: Kernel
     launch: Launch
     scratch: Buffer | None
@@ -124,6 +130,8 @@ class _Transfer(Task):
 class CopyTask(_Transfer):
     """Copies the bytes of `source` as they lie."""
 
+    kind = "copy"
+
 
 @dataclass(frozen=True, slots=True)
 class StatisticsTask(_Transfer):
@@ -131,12 +139,18 @@ class StatisticsTask(_Transfer):
     of `source`, then its counts of NaN and of Inf. With no finite element min is +inf and max -inf.
     """
 
+    kind = "statistics"
+
 
 @dataclass(frozen=True, slots=True)
 class EventRecord(Task):
+    kind = "event_record"
+
     event: int
 
 
 @dataclass(frozen=True, slots=True)
 class EventWait(Task):
+    kind = "event_wait"
+
     event: int

@@ -1,0 +1,25 @@
+"""Devices. Each driver is imported on first use."""
+
+from gerund.drivers.contract import Driver, DriverOptions
+from gerund.errors import Code, GerundError
+
+
+def open_driver(device: str, options: DriverOptions) -> Driver:
+    kind, _, index = device.partition(":")
+    if kind not in ("cpu", "emulator", "cuda") or (index and not index.isdecimal()):
+        raise GerundError(
+            Code.INVALID_ARGUMENT, f"unknown device {device!r}: choose cpu or emulator"
+        )
+    if options.threads is not None and options.threads < 1:
+        raise GerundError(
+            Code.INVALID_ARGUMENT, f"threads must be at least 1, got {options.threads}"
+        )
+    if kind == "cpu":
+        from gerund.drivers.cpu.driver import CpuDriver
+
+        return CpuDriver(options)
+    if kind == "emulator":
+        from gerund.drivers.emulator.driver import EmulatorDriver
+
+        return EmulatorDriver(options)
+    raise GerundError(Code.UNSUPPORTED, "this release has no cuda driver: choose cpu or emulator")

@@ -1,0 +1,1 @@
+"""A strict device in numpy that reports races, unwritten reads and deadlocks."""

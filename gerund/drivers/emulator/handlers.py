@@ -1,0 +1,89 @@
+"""What each type of task does on the emulator."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from gerund.drivers.emulator.checker import AccessChecker
+from gerund.drivers.handlers import TaskHandler
+from gerund.drivers.host import buffer_array, buffer_bytes, run_host_task
+from gerund.graph import Array
+from gerund.plan.tasks import CopyTask, EventRecord, EventWait, HostTask, StatisticsTask, Task
+
+T = TypeVar("T", bound=Task)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    arena: Array
+    slots: Sequence[Array]
+    seed: int
+    guard: bool
+    checker: AccessChecker
+    tripped: list[int]
+
+
+class Handler(TaskHandler, Generic[T]):
+    def __init__(self, task: T) -> None:
+        self.task = task
+
+    def waits_for(self, run: Run) -> str | None:
+        """What keeps the task from running now."""
+        return None
+
+    def execute(self, run: Run, position: int) -> None:
+        raise NotImplementedError
+
+
+class _Host(Handler[HostTask]):
+    def execute(self, run: Run, position: int) -> None:
+        if run_host_task(self.task, position, run.arena, run.slots, run.seed, run.guard):
+            run.tripped.append(position)
+
+
+class _Copy(Handler[CopyTask]):
+    def execute(self, run: Run, position: int) -> None:
+        source = buffer_bytes(self.task.source, run.arena, run.slots)
+        buffer_bytes(self.task.target, run.arena, run.slots)[...] = source
+
+
+class _Statistics(Handler[StatisticsTask]):
+    def execute(self, run: Run, position: int) -> None:
+        with np.errstate(all="ignore"):
+            values = buffer_array(self.task.source, run.arena, run.slots).astype(np.float64)
+            finite = values[np.isfinite(values)]
+            buffer_array(self.task.target, run.arena, run.slots)[...] = (
+                finite.min(initial=np.inf),
+                finite.max(initial=-np.inf),
+                finite.sum(),
+                np.square(finite).sum(),
+                np.isnan(values).sum(),
+                np.isinf(values).sum(),
+            )
+
+
+class _Record(Handler[EventRecord]):
+    def execute(self, run: Run, position: int) -> None:
+        run.checker.record(self.task.stream, self.task.event)
+
+
+class _Wait(Handler[EventWait]):
+    def waits_for(self, run: Run) -> str | None:
+        return None if run.checker.is_recorded(self.task.event) else f"event {self.task.event}"
+
+    def execute(self, run: Run, position: int) -> None:
+        run.checker.wait(self.task.stream, self.task.event)
+
+
+HANDLERS: Mapping[type[Task], Callable[[Any], Handler[Any]]] = MappingProxyType(
+    {
+        HostTask: _Host,
+        CopyTask: _Copy,
+        StatisticsTask: _Statistics,
+        EventRecord: _Record,
+        EventWait: _Wait,
+    }
+)

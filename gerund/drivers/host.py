@@ -1,0 +1,51 @@
+"""Host kernels: tasks that run in numpy on a driver's memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gerund.drivers.contract import TaskFault
+from gerund.drivers.guard import NumpyGuard
+from gerund.errors import GerundError
+from gerund.graph import Array
+from gerund.ops import evaluate
+from gerund.plan.layouts import to_logical
+from gerund.plan.tasks import ARENA, Buffer, NodeTask
+
+
+def buffer_bytes(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
+    """The buffer's memory as uint8, which is also the type of `arena`."""
+    if buffer.data is not None:
+        memory = buffer.data
+    else:
+        memory = arena if buffer.slot == ARENA else slots[buffer.slot]
+    return memory.reshape(-1).view(np.uint8)[buffer.offset : buffer.offset + buffer.nbytes]
+
+
+def buffer_array(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
+    """A view of the buffer's memory with its logical shape."""
+    elements = buffer_bytes(buffer, arena, slots).view(buffer.dtype)
+    return to_logical(elements, buffer.shape, buffer.layout)
+
+
+def run_host_task(
+    task: NodeTask, position: int, arena: Array, slots: Sequence[Array], seed: int, guard: bool
+) -> bool:
+    """Run the task's node and say whether the guard tripped. Raises `TaskFault`."""
+    inputs = [buffer and buffer_array(buffer, arena, slots) for buffer in task.inputs]
+    watch = NumpyGuard() if guard else None
+    try:
+        results = evaluate(task.node, inputs, seed, observer=watch)
+    except GerundError as error:
+        raise TaskFault(error.code, error.message, position) from error
+    for buffer, result in zip(task.outputs, results, strict=True):
+        if buffer and result is not None:
+            if result.shape != buffer.shape:
+                raise AssertionError(
+                    f"{task.node} made the shape {result.shape}; its rule said {buffer.shape}"
+                )
+            buffer_array(buffer, arena, slots)[...] = result
+    if watch and task.node.body:
+        # Rounding a fused result to float16 can overflow after its last step was seen.
+        watch.note(task.node.outputs, results)
+    return watch is not None and watch.tripped

@@ -1,0 +1,62 @@
+"""How a loaded model runs, as plain data for `gectl inspect`."""
+
+from typing import Any
+
+from gerund.graph import Node
+from gerund.ops import find_operator
+from gerund.ops.control import is_control_flow
+from gerund.plan.description import describe_plan
+from gerund.plan.segments import Segment
+from gerund.runtime.device import Device, computes
+from gerund.runtime.runner import GraphRunner
+
+
+def describe_nodes(root: GraphRunner, device: Device) -> list[dict[str, Any]]:
+    """`runs` is native, numpy, reference, view, planned (while planning) or control."""
+
+    def runs(node: Node, stage: Segment | Node) -> str:
+        if isinstance(stage, Node):
+            if is_control_flow(node):
+                return "control"
+            return "numpy" if find_operator(node) else "reference"
+        if node in stage.planned:
+            return "planned"
+        if not computes(node):
+            return "view"
+        return "native" if node in device.kernels else "numpy"
+
+    return [
+        {
+            "name": node.name,
+            "op_type": node.op_type,
+            "operators": [inner.op_type for inner in (node.body.nodes() if node.body else [node])],
+            "runs": runs(node, stage),
+            "kernel": device.kernels[node].name if node in device.kernels else None,
+        }
+        for runner in root.family()
+        for stage in runner.stages
+        for node in (stage.nodes if isinstance(stage, Segment) else [stage])
+    ]
+
+
+def describe_stages(runner: GraphRunner, device: Device) -> dict[str, Any]:
+    """`kind` is planned, unplanned (no request has reached it yet) or dynamic (a lone node)."""
+
+    def describe(stage: Segment | Node) -> dict[str, Any]:
+        if isinstance(stage, Node):
+            inner = [
+                runner.subgraphs[graph] for graph in stage.subgraphs if graph in runner.subgraphs
+            ]
+            return {
+                "kind": "dynamic",
+                "name": stage.name,
+                "op_type": stage.op_type,
+                "subgraphs": [describe_stages(child, device) for child in inner],
+            }
+        ready = device.plans.latest(stage)
+        if ready is None:
+            return {"kind": "unplanned", "nodes": len(stage.nodes)}
+        shapes = {value.name: list(ready.plan.buffers[value].shape) for value in stage.inputs}
+        return {"kind": "planned", "shapes": shapes, **describe_plan(ready.plan)}
+
+    return {"segments": [describe(stage) for stage in runner.stages]}

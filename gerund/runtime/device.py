@@ -1,0 +1,58 @@
+"""A model's driver, with its kernels and plans."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from gerund.drivers import open_driver
+from gerund.drivers.contract import DriverOptions
+from gerund.graph import Array, Node, Value
+from gerund.ops import find_operator
+from gerund.plan.planner import make_plan
+from gerund.plan.segments import Segment
+from gerund.plan.steps import Binder
+from gerund.plan.tasks import Kernel, Sizes
+from gerund.runtime.api import LoadOptions
+from gerund.runtime.cache import PlanCache, ReadyPlan
+
+
+class Device:
+    def __init__(self, options: LoadOptions) -> None:
+        self.driver = open_driver(options.device, DriverOptions(options.threads, options.guard))
+        self.guard = options.guard
+        self.kernels: dict[Node, Kernel] = {}
+        self.plans = PlanCache()
+        self.arena_bytes = 0
+        limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self._binder = Binder(self.kernels, limit)
+
+    def prepare(self, segments: Iterable[Segment]) -> None:
+        nodes = [node for s in segments for node in s.nodes if node not in s.planned]
+        self.kernels.update(self.driver.prepare([node for node in nodes if computes(node)]))
+
+    def plan(
+        self, segment: Segment, shapes: Sequence[Sizes], arrays: Mapping[Value, Array]
+    ) -> ReadyPlan:
+        """The plan for these input shapes and for the segment's keys, which `arrays` holds."""
+        key = (*shapes, *(arrays[value].tobytes() for value in segment.keys))
+        ready = self.plans.get(segment, key)
+        if ready is None:
+            # The plan may keep views of its keys, and the caller may overwrite the originals.
+            keys = {value: arrays[value].copy() for value in segment.keys}
+            plan = make_plan(segment, self._binder, shapes, keys, self.driver.streams)
+            if plan.arena_bytes > self.arena_bytes:
+                self.driver.reserve(plan.arena_bytes)
+                self.arena_bytes = plan.arena_bytes
+            ready = ReadyPlan(plan, self.driver.distribute(plan.tasks))
+            self.plans.put(segment, key, ready)
+        return ready
+
+    def close(self) -> None:
+        self.plans.clear()
+        self.kernels.clear()
+        self.driver.close()
+
+
+def computes(node: Node) -> bool:
+    """Whether the node needs a kernel, as views and assignments do not."""
+    operator = find_operator(node)
+    return not (operator and (operator.view or operator.name == "Assign"))

@@ -1,0 +1,152 @@
+"""A compiled model on a device, ready to serve."""
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.format.model import CompiledModel
+from gerund.graph import Array, DType, Symbol, is_static
+from gerund.plan.segments import Segment
+from gerund.plan.tasks import Sizes
+from gerund.runtime.api import Allocate, LoadOptions, RunResult
+from gerund.runtime.description import describe_nodes, describe_stages
+from gerund.runtime.device import Device
+from gerund.runtime.runner import GraphRunner, Place, Run
+from gerund.runtime.signature import (
+    bind_inputs,
+    check_names,
+    check_shapes,
+    input_specs,
+    output_specs,
+)
+from gerund.runtime.variables import Variables
+
+
+class LoadedModel:
+    """Owns a driver, its kernels and one arena. Runs from several threads take turns."""
+
+    def __init__(
+        self,
+        compiled: CompiledModel,
+        options: LoadOptions | None = None,
+        variables: Variables | None = None,
+    ) -> None:
+        self.compiled = compiled
+        self.options = options or LoadOptions()
+        self.variables = variables or Variables()
+        self.inputs, self.outputs = input_specs(compiled.graph), output_specs(compiled.graph)
+        self._lock = threading.Lock()
+        self._closed = False
+        self.device = Device(self.options)
+        try:
+            self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self) -> None:
+        graph = self.compiled.graph
+        self.runner = GraphRunner(graph, self.device, fuse=self.compiled.optimisation > 0)
+        runners = self.runner.family()
+        self.device.prepare(s for r in runners for s in r.stages if isinstance(s, Segment))
+        fixed = all(is_static(value.shape) for value in graph.inputs)
+        for shapes in [{}] if fixed else self.compiled.shapes:
+            self._plan_ahead(shapes)
+        declared = {n.attrs["variable"]: n.attrs["initial"] for r in runners for n in r.variables}
+        self.variables.declare(declared)
+        self._variable_lock = self.variables.lock if declared else contextlib.nullcontext()
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        *,
+        outputs: Collection[str] | None = None,
+        allocate: Allocate | None = None,
+        seed: int | None = None,
+    ) -> RunResult:
+        """Compute `outputs`, or all of them, each into an array of its own from `allocate`."""
+        graph = self.runner.graph
+        arrays = bind_inputs(graph, inputs)
+        check_names("output", outputs or (), graph.outputs)
+        wanted = graph.outputs if outputs is None else outputs
+        places = {name: Place(name, allocate or _new_array) for name in wanted}
+        run = Run(secrets.randbits(63) if seed is None else seed, self.variables.arrays)
+        with self._lock, self._variable_lock:
+            self._check_open()
+            try:
+                by_value = {graph.outputs[name]: place for name, place in places.items()}
+                found = dict(
+                    zip(graph.outputs, self.runner.call(arrays, run, by_value), strict=True)
+                )
+                results = {name: place.holding(found[name]) for name, place in places.items()}
+            except MemoryError as error:
+                raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
+        return RunResult(results, run.seed, list(dict.fromkeys(run.tripped)))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.options.device,
+            "threads": self.device.driver.threads,
+            "guard": self.options.guard,
+            "arena_bytes": self.device.arena_bytes,
+            "plan_cache": self.plan_cache(),
+            "kernels": describe_nodes(self.runner, self.device),
+        }
+
+    def plan_cache(self) -> dict[str, int]:
+        plans = self.device.plans
+        return {"plans": len(plans), "hits": plans.hits, "misses": plans.misses}
+
+    def describe_plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
+        """The plan for `shapes`, else the one used last, else that with every free size at 1."""
+        with self._lock:
+            self._check_open()
+            if shapes or not len(self.device.plans):
+                self._plan_ahead(shapes or {})
+            return describe_stages(self.runner, self.device)
+
+    def _plan_ahead(self, given: Mapping[str, Sequence[int]]) -> None:
+        """Plan the first segment, if shapes alone decide it."""
+        graph = self.runner.graph
+        check_names("input", given, [value.name for value in graph.inputs])
+        named = {
+            dim: size
+            for value in graph.inputs
+            for dim, size in zip(value.shape or (), given.get(value.name, ()), strict=False)
+        }
+        shapes = {
+            value: tuple(given[value.name])
+            if value.name in given
+            else tuple(named.get(d, 1) if isinstance(d, Symbol) else d for d in value.shape or ())
+            for value in graph.inputs
+        }
+        check_shapes(graph, shapes.values())
+        shapes.update((node.output, node.attrs["initial"].shape) for node in self.runner.variables)
+        first = self.runner.stages[0] if self.runner.stages else None
+        if isinstance(first, Segment) and not first.keys:
+            self.device.plan(first, [shapes[value] for value in first.inputs], {})
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise GerundError(Code.NOT_FOUND, "the model has been unloaded")
+
+    def close(self) -> None:
+        """Wait for the run in progress and free the device. Safe to call twice."""
+        with self._lock:
+            self._closed = True
+            self.device.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _new_array(name: str, dtype: DType, shape: Sizes) -> Array:
+    return np.empty(shape, dtype)

@@ -1,0 +1,154 @@
+"""Runs one graph, stage by stage: the model's own, or a subgraph of If, Loop or Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
+
+from gerund.drivers.guard import NumpyGuard
+from gerund.errors import Code, GerundError
+from gerund.graph import Array, DType, Graph, Node, Value
+from gerund.lower import lower
+from gerund.ops import evaluate
+from gerund.ops.control import is_control_flow, run_control_flow
+from gerund.ops.evaluation import OPERAND_ERRORS, iteration_seed
+from gerund.plan.layouts import physical_shape, to_logical, to_physical
+from gerund.plan.segments import Segment, split
+from gerund.plan.tasks import Sizes
+from gerund.runtime.api import Allocate
+from gerund.runtime.device import Device
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """What every stage of one request shares."""
+
+    seed: int
+    variables: Mapping[str, Array]
+    tripped: list[str] = field(default_factory=list)
+
+
+class GraphRunner:
+    def __init__(self, graph: Graph, device: Device, fuse: bool) -> None:
+        self.graph = lower(graph, device.driver, fuse=fuse)
+        self.stages = split(self.graph)
+        self.subgraphs = {
+            subgraph: GraphRunner(subgraph, device, fuse)
+            for stage in self.stages
+            if isinstance(stage, Node) and is_control_flow(stage)
+            for subgraph in stage.subgraphs
+        }
+        self.variables = [node for node in self.graph.nodes() if node.op_type == "Variable"]
+        self._device = device
+        self._finished = _finished_values(self.graph, self.stages)
+
+    def family(self) -> list[GraphRunner]:
+        """This runner and those of all nested subgraphs."""
+        return [self, *(inner for child in self.subgraphs.values() for inner in child.family())]
+
+    def call(
+        self, inputs: Sequence[Array], run: Run, places: Mapping[Value, Place] | None = None
+    ) -> list[Array]:
+        """The outputs by position. They may share memory with anything but the arena."""
+        arrays = dict(zip(self.graph.inputs, inputs, strict=True))
+        for node in self.variables:
+            arrays[node.output] = run.variables[node.attrs["variable"]]
+        for stage, finished in zip(self.stages, self._finished, strict=True):
+            if isinstance(stage, Segment):
+                self._run_segment(stage, arrays, run, places or {})
+            else:
+                self._run_node(stage, arrays, run)
+            for value in finished:
+                del arrays[value]
+        return [cast(Array, arrays.get(v, v.constant)) for v in self.graph.outputs.values()]
+
+    def _run_segment(
+        self, segment: Segment, arrays: dict[Value, Array], run: Run, places: Mapping[Value, Place]
+    ) -> None:
+        ready = self._device.plan(segment, [arrays[v].shape for v in segment.inputs], arrays)
+        plan = ready.plan
+        slots = [to_physical(arrays[value], value.layout) for value in segment.inputs]
+        for value in plan.fresh:
+            buffer = plan.buffers[value]
+            if value in places and buffer.layout is None:
+                slots.append(places[value].make(buffer.dtype, buffer.shape))
+            else:
+                slots.append(np.empty(physical_shape(buffer.shape, buffer.layout), buffer.dtype))
+        tripped = ready.program.launch(slots, run.seed)
+        run.tripped.extend(plan.tasks[position].name for position in tripped)
+        for value in segment.outputs:
+            buffer = plan.buffers[value]
+            dense = slots[buffer.slot] if buffer.data is None else buffer.data
+            arrays[value] = to_logical(dense, buffer.shape, buffer.layout)
+
+    def _run_node(self, node: Node, arrays: dict[Value, Array], run: Run) -> None:
+        inputs = [value and arrays.get(value, value.constant) for value in node.inputs]
+        if self.variables:
+            # The results may be views of the inputs, which a later Assign would change.
+            inputs = [None if array is None else array.copy() for array in inputs]
+        results: Sequence[Array | None]
+        if is_control_flow(node):
+            results = self._run_control_flow(node, inputs, run)
+        else:
+            guard = NumpyGuard() if self._device.guard else None
+            results = evaluate(node, inputs, run.seed, observer=guard)
+            if guard and guard.tripped:
+                run.tripped.append(node.name)
+        for value, array in zip(node.outputs, results, strict=False):
+            if value and array is not None:
+                _check_type(node, value, array)
+                arrays[value] = array
+
+    def _run_control_flow(self, node: Node, inputs: list[Array | None], run: Run) -> list[Array]:
+        def call(graph: Graph, arrays: Sequence[Array], iteration: int) -> list[Array]:
+            runner = self.subgraphs[graph]
+            for value, array in zip(runner.graph.inputs, arrays, strict=True):
+                _check_type(node, value, array)
+            return runner.call(arrays, replace(run, seed=iteration_seed(run.seed, iteration)))
+
+        try:
+            return run_control_flow(node, inputs, call)
+        except OPERAND_ERRORS as error:
+            raise GerundError(Code.INVALID_ARGUMENT, f"{node}: {error}") from error
+
+
+@dataclass(slots=True)
+class Place:
+    """Where the caller wants one output."""
+
+    name: str
+    allocate: Allocate
+    array: Array | None = None
+
+    def make(self, dtype: DType, shape: Sizes) -> Array:
+        self.array = self.allocate(self.name, dtype, shape)
+        return self.array
+
+    def holding(self, result: Array) -> Array:
+        """The caller's array; the result is copied unless it was computed in place."""
+        if self.array is not None:
+            return self.array
+        array = self.make(result.dtype, result.shape)
+        array[...] = result
+        return array
+
+
+def _check_type(node: Node, value: Value, array: Array) -> None:
+    """Kernels were compiled for the inferred type and rank, so data must not stray from them."""
+    if array.dtype != value.dtype or value.rank not in (None, array.ndim):
+        raise GerundError(
+            Code.INVALID_MODEL, f"{node}: expected {value}, got {array.dtype}{list(array.shape)}"
+        )
+
+
+def _finished_values(graph: Graph, stages: Sequence[Segment | Node]) -> list[list[Value]]:
+    """For each stage, the values that nothing after it reads."""
+    last = {value: index for index, stage in enumerate(stages) for value in stage.inputs if value}
+    finished: list[list[Value]] = [[] for _ in stages]
+    for value, index in last.items():
+        if value.constant is None and not graph.is_output(value):
+            finished[index].append(value)
+    return finished

@@ -1,0 +1,81 @@
+"""A model's inputs and outputs, and the check of a request against them."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.graph import Array, Graph, Symbol, Value, format_shape
+from gerund.plan.tasks import Sizes
+from gerund.runtime.api import TensorSpec
+
+
+def input_specs(graph: Graph) -> list[TensorSpec]:
+    return [_spec(value.name, value, value.name in graph.defaults) for value in graph.inputs]
+
+
+def output_specs(graph: Graph) -> list[TensorSpec]:
+    return [_spec(name, value, False) for name, value in graph.outputs.items()]
+
+
+def _spec(name: str, value: Value, optional: bool) -> TensorSpec:
+    shape = value.shape and tuple(str(d) if isinstance(d, Symbol) else int(d) for d in value.shape)
+    return TensorSpec(name, str(value.dtype), shape, optional)
+
+
+def bind_inputs(graph: Graph, given: Mapping[str, Array]) -> list[Array]:
+    """The request's arrays in the graph's order, or an error that names the first wrong one."""
+    check_names("input", given, [value.name for value in graph.inputs])
+    arrays = []
+    for value in graph.inputs:
+        if value.name not in given and value.name not in graph.defaults:
+            raise _refusal(value, f"is missing; the request has {_quoted(given) or 'none'}")
+        array = np.asarray(given[value.name] if value.name in given else graph.defaults[value.name])
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+        if array.dtype != value.dtype:
+            raise _refusal(value, f"has the wrong type: got {array.dtype}")
+        arrays.append(array)
+    check_shapes(graph, [array.shape for array in arrays])
+    return arrays
+
+
+def check_names(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise GerundError(
+            Code.INVALID_ARGUMENT,
+            f"unknown {kind} {_quoted(unknown)}; the model has {_quoted(known) or 'none'}",
+        )
+
+
+def check_shapes(graph: Graph, shapes: Iterable[Sizes]) -> None:
+    """Sizes that share a name must agree, as ONNX says and as the passes assume."""
+    named: dict[str, tuple[int, str]] = {}
+    for value, shape in zip(graph.inputs, shapes, strict=True):
+        if value.shape is None:
+            continue
+        if len(shape) != len(value.shape):
+            raise _refusal(
+                value,
+                f"needs rank {len(value.shape)}: got rank {len(shape)}, {format_shape(shape)}",
+            )
+        for axis, (size, dim) in enumerate(zip(shape, value.shape, strict=True)):
+            wanted, why = dim, ""
+            if isinstance(dim, Symbol):
+                if (name := dim.name) is None:
+                    continue
+                wanted, first = named.setdefault(name, (size, value.name))
+                why = f", which is {name} in input {first!r}"
+            if size != wanted:
+                raise _refusal(
+                    value, f"needs size {wanted} on axis {axis}{why}: got {format_shape(shape)}"
+                )
+
+
+def _refusal(value: Value, problem: str) -> GerundError:
+    wanted = f"{value.dtype}{format_shape(value.shape)}"
+    return GerundError(Code.INVALID_ARGUMENT, f"input {value.name!r} ({wanted}) {problem}")
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))
