@@ -1,0 +1,122 @@
+"""The register tile at the heart of every float product, and the panels that it reads."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gerund.drivers.cpu.dsl import Code, Pointer, Val, fma
+from gerund.drivers.cpu.machine import Machine
+from gerund.graph import Array
+
+# Six rows keep both FMA pipes busy, and their addresses still fit in registers.
+TILE_ROWS = 6
+UNROLL = 4
+
+
+def tile_vectors(machine: Machine) -> int:
+    """The vectors across a tile: 12 accumulators of 16 registers, or 24 of 32."""
+    return machine.registers // 8
+
+
+def panel_width(machine: Machine) -> int:
+    return tile_vectors(machine) * machine.lanes
+
+
+def pack_panels(matrix: Array, width: int) -> Array:
+    """[..., depth, columns] as [..., panels, depth, width], padded with zeros; often a view."""
+    *batch, depth, columns = matrix.shape
+    if columns % width:
+        matrix = np.concatenate(
+            [matrix, np.zeros((*batch, depth, -columns % width), matrix.dtype)], axis=-1
+        )
+    return matrix.reshape(*batch, depth, -(-columns // width), width).swapaxes(-2, -3)
+
+
+class Prefetch(NamedTuple):
+    """Memory to pull into L2 during a product: `step` bytes for each element of depth."""
+
+    start: Pointer
+    step: Val
+    # Prefetch instructions for every `UNROLL` elements of depth.
+    count: int = 2
+
+
+class RegisterTile:
+    """`rows` by `vectors` float32 accumulators, which start at zero."""
+
+    def __init__(self, k: Code, rows: int, vectors: int = 0) -> None:
+        self._k = k
+        self.vectors = vectors or tile_vectors(k.machine)
+        self.sums = [[k.variable(k.zeros()) for _ in range(self.vectors)] for _ in range(rows)]
+
+    def update(self, left: Callable[[int], Val], right: Sequence[Val]) -> None:
+        """Add one outer product: the scalar `left(row)` times each vector of `right`."""
+        for row, sums in enumerate(self.sums):
+            scalar = left(row).splat(self._k.lanes)
+            for total, vector in zip(sums, right, strict=True):
+                total.value = fma(scalar, vector, total.value)
+
+    def accumulate(
+        self,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        depth: int | Val,
+        prefetch: Prefetch | None = None,
+        *,
+        row_step: int | Val = 1,
+        panel_step: int | Val = 0,
+    ) -> None:
+        """Add `rows[r][i * row_step]` times the vectors at `panel + i * panel_step`, for each i.
+
+        By default the panel is dense. It may hold float16 or bfloat16.
+        """
+        k = self._k
+        stride = panel_step if isinstance(panel_step, Val) else panel_step or self.vectors * k.lanes
+
+        def step(i: Val, ahead: int) -> None:
+            at = panel + i * stride + ahead * stride
+            right = [at.load(vector * k.lanes, k.lanes) for vector in range(self.vectors)]
+            self.update(lambda row: (rows[row] + i * row_step)[ahead * row_step], right)
+
+        whole = k.index(depth) & -UNROLL
+        for i in k.range(0, whole, UNROLL):
+            for ahead in range(UNROLL):
+                if prefetch and ahead % (UNROLL // prefetch.count) == 0:
+                    prefetch.start.view(np.uint8).prefetch((i + ahead) * prefetch.step, locality=2)
+                step(i, ahead)
+        for i in k.range(whole, depth):
+            step(i, 0)
+
+    def cells(self) -> Iterator[tuple[int, int, Val]]:
+        """Each accumulator with its row and its first column."""
+        for row, sums in enumerate(self.sums):
+            for vector, total in enumerate(sums):
+                yield row, vector * self._k.lanes, total.value
+
+    def load(self, source: Pointer, stride: int | Val) -> None:
+        lanes = self._k.lanes
+        for row, sums in enumerate(self.sums):
+            for vector, total in enumerate(sums):
+                total.value = (source + row * stride).load(vector * lanes, lanes)
+
+    def store(self, target: Pointer, stride: int | Val) -> None:
+        for row, column, total in self.cells():
+            (target + row * stride).store(column, total)
+
+
+def row_tiles(k: Code, count: Val, tallest: int = TILE_ROWS) -> Iterator[tuple[Val, int]]:
+    """Cover `count` rows, at least one, with tiles of nearly equal height: (first row, height).
+
+    The body is written once for each height. Equal heights avoid a last tile too low to hide the
+    latency of its sums.
+    """
+    tiles = count.ceil_div(tallest)
+    low, taller = divmod(count, tiles)
+    boundary = taller * (low + 1)
+    for height in range(tallest, 0, -1):
+        is_low = low == height
+        start = is_low.to(np.int64) * boundary
+        stop = is_low.to(np.int64) * count + (low + 1 == height).to(np.int64) * boundary
+        for row in k.range(start, stop, height):
+            yield row, height
