@@ -4,10 +4,36 @@ from types import MappingProxyType
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Node
-from gerund.ops import variables
+from gerund.ops import (
+    activations,
+    arithmetic,
+    casts,
+    generators,
+    indexing,
+    layout,
+    movement,
+    normalization,
+    products,
+    reductions,
+    variables,
+    views,
+)
 from gerund.ops.operator import Operator
 
-_FAMILIES = (variables,)
+_FAMILIES = (
+    activations,
+    arithmetic,
+    casts,
+    generators,
+    indexing,
+    layout,
+    movement,
+    normalization,
+    products,
+    reductions,
+    variables,
+    views,
+)
 
 OPERATORS = MappingProxyType({op.name: op for family in _FAMILIES for op in family.OPERATORS})
 

@@ -1,0 +1,81 @@
+"""Operators that make a tensor from a description."""
+
+import math
+
+import numpy as np
+
+from gerund.graph import Array, DType, Node, Shape, Symbol
+from gerund.graph.dtypes import FLOAT32
+from gerund.ops.operator import Operand, Operator
+from gerund.ops.rules import (
+    INDEX_TYPES,
+    NUMBERS,
+    dtype_attribute,
+    expect_dtype,
+    expect_rank,
+    operands,
+    single,
+    sizes_of,
+    vector,
+)
+
+
+def fill_value(node: Node) -> Array:
+    """ConstantOfShape's element, as a scalar."""
+    value: Array = node.attrs.get("value", np.zeros((), FLOAT32))
+    return value.reshape(())
+
+
+def _filled_dtype(node: Node) -> DType:
+    expect_dtype(node, INDEX_TYPES, 0)
+    value: Array = node.attrs.get("value", np.zeros((), FLOAT32))
+    return value.dtype
+
+
+def _filled_shape(node: Node, shape: Operand) -> Shape:
+    fill_value(node)
+    return sizes_of(vector(shape, "the shape"))
+
+
+def _range_shape(node: Node, start: Operand, limit: Operand, delta: Operand) -> Shape:
+    first, last, step = single(start, "start"), single(limit, "limit"), single(delta, "delta")
+    if step == 0:
+        raise ValueError("delta is 0")
+    if start.value is None or limit.value is None or delta.value is None:
+        return (Symbol.unknown(),)
+    if Symbol in (type(first), type(last), type(step)):
+        span = last - first
+        certain = step == 1 and (span.is_nonnegative if isinstance(span, Symbol) else span >= 0)
+        return (span if certain else Symbol.unknown(),)
+    if isinstance(step, int):
+        return (max(-((first - last) // step), 0),)
+    return (max(math.ceil((float(last) - float(first)) / float(step)), 0),)
+
+
+def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
+    (count,) = _range_shape(node, *operands(start, limit, delta))
+    steps = np.arange(int(count)).astype(start.dtype)
+    return np.asarray(start.reshape(()) + steps * delta.reshape(()))
+
+
+def _eye_shape(node: Node, x: Operand) -> Shape:
+    expect_rank(x.shape, 2, "the input")
+    return x.shape
+
+
+OPERATORS = (
+    Operator(
+        "ConstantOfShape",
+        _filled_shape,
+        lambda node, shape: np.full(shape.ravel().tolist(), fill_value(node)),
+        _filled_dtype,
+        (0,),
+    ),
+    Operator("Range", _range_shape, _range, NUMBERS, (0, 1, 2)),
+    Operator(
+        "EyeLike",
+        _eye_shape,
+        lambda node, x: np.eye(*x.shape, k=node.attrs.get("k", 0), dtype=FLOAT32),
+        dtype_attribute(),
+    ),
+)

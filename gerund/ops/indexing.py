@@ -1,0 +1,134 @@
+"""Operators that read or write at positions that a tensor gives."""
+
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
+from gerund.ops.operator import Operand, Operator
+from gerund.ops.rules import (
+    agreed,
+    axis_of,
+    choice,
+    expect_rank,
+    expect_shape,
+    moving,
+    replaced,
+    typed,
+)
+
+_COMBINERS = MappingProxyType(
+    {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+)
+
+
+def index_error(index: int, size: int) -> IndexError:
+    return IndexError(f"index {index} is outside the range [{-size}, {size - 1}]")
+
+
+def checked_indices(indices: Array, size: int) -> Array:
+    outside = (indices < -size) | (indices >= size)
+    if outside.any():
+        raise index_error(int(np.extract(outside, indices)[0]), size)
+    return indices
+
+
+def _gather_shape(node: Node, x: Operand, indices: Operand) -> Shape:
+    return replaced(x.shape, axis_of(node, len(x.shape)), *indices.shape)
+
+
+def _gather(node: Node, x: Array, indices: Array) -> Any:
+    axis = axis_of(node, x.ndim)
+    return x[(slice(None),) * axis + (checked_indices(indices, x.shape[axis]), ...)]
+
+
+def _exceeds(a: Dim, b: Dim) -> bool:
+    return not isinstance(a, Symbol) and not isinstance(b, Symbol) and a > b
+
+
+def _gather_elements_shape(node: Node, x: Operand, indices: Operand) -> Shape:
+    axis = axis_of(node, len(x.shape))
+    expect_rank(indices.shape, len(x.shape), "indices")
+    if any(map(_exceeds, replaced(indices.shape, axis), replaced(x.shape, axis))):
+        raise ValueError(
+            f"indices {format_shape(indices.shape)} reach past data {format_shape(x.shape)}"
+        )
+    return indices.shape
+
+
+def _element_positions(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
+    axis = axis_of(node, x.ndim)
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = checked_indices(indices, x.shape[axis])
+    return tuple(grid)
+
+
+def _scatter_elements_shape(node: Node, x: Operand, indices: Operand, updates: Operand) -> Shape:
+    expect_shape(updates, _gather_elements_shape(node, x, indices), "updates")
+    return x.shape
+
+
+def _gather_nd_shape(node: Node, x: Operand, indices: Operand) -> Shape:
+    batch = node.attrs.get("batch_dims", 0)
+    if not 0 <= batch < len(indices.shape):
+        raise ValueError(f"batch_dims {batch} does not fit indices {format_shape(indices.shape)}")
+    depth = int(indices.shape[-1])
+    expect_rank(x.shape, batch + depth, "data", or_more=True)
+    for a, b in zip(x.shape[:batch], indices.shape, strict=False):
+        agreed(a, b, "the batch sizes of data and indices")
+    return indices.shape[:-1] + x.shape[batch + depth :]
+
+
+def _nd_positions(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
+    batch = node.attrs.get("batch_dims", 0)
+    columns = np.moveaxis(indices, -1, 0)
+    return (
+        *np.indices(indices.shape[:-1], sparse=True)[:batch],
+        *(checked_indices(column, x.shape[batch + i]) for i, column in enumerate(columns)),
+    )
+
+
+def _scatter_nd_shape(node: Node, x: Operand, indices: Operand, updates: Operand) -> Shape:
+    expect_shape(updates, _gather_nd_shape(node, x, indices), "updates")
+    return x.shape
+
+
+def _scatter(node: Node, x: Array, positions: tuple[Array, ...], updates: Array) -> Array:
+    result = x.copy()
+    reduction = choice(node, "reduction", "none", *_COMBINERS)
+    if reduction == "none":
+        result[positions] = updates
+    else:
+        _COMBINERS[reduction].at(result, positions, updates)
+    return result
+
+
+def _scatter_elements(node: Node, x: Array, indices: Array, updates: Array) -> Array:
+    return _scatter(node, x, _element_positions(node, x, indices), updates)
+
+
+def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
+    return _scatter(node, x, _nd_positions(node, x, indices), updates)
+
+
+_INDEXED = typed(indices=(1,))
+
+OPERATORS = (
+    Operator("Gather", _gather_shape, _gather, _INDEXED, symbolic=moving(_gather)),
+    Operator(
+        "GatherElements",
+        _gather_elements_shape,
+        lambda node, x, indices: x[_element_positions(node, x, indices)],
+        _INDEXED,
+    ),
+    Operator(
+        "GatherND",
+        _gather_nd_shape,
+        lambda node, x, indices: x[_nd_positions(node, x, indices)],
+        _INDEXED,
+    ),
+    Operator("Scatter", _scatter_elements_shape, _scatter_elements, _INDEXED),
+    Operator("ScatterElements", _scatter_elements_shape, _scatter_elements, _INDEXED),
+    Operator("ScatterND", _scatter_nd_shape, _scatter_nd, _INDEXED),
+)

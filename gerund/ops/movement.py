@@ -1,0 +1,198 @@
+"""Operators that copy elements to other places in a regular pattern."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
+from gerund.ops.operator import Operand, Operator
+from gerund.ops.rules import (
+    agreed,
+    axis_of,
+    broadcast,
+    content,
+    differ,
+    exact_quotient,
+    moving,
+    normal_axes,
+    operands,
+    replaced,
+    required,
+    sizes_of,
+    static,
+    typed,
+    unknown_shape,
+    vector,
+)
+
+# Exporters write "to the end" as the largest int32 or int64.
+_END = 2**31 - 1
+
+
+def permutation(node: Node, rank: int) -> tuple[int, ...]:
+    """Transpose's input axis for each output axis."""
+    perm = tuple(node.attrs.get("perm", range(rank - 1, -1, -1)))
+    if sorted(perm) != list(range(rank)):
+        raise ValueError(f"perm {list(perm)} is no permutation of {rank} axes")
+    return perm
+
+
+def _transpose_shape(node: Node, x: Operand) -> Shape:
+    return tuple(x.shape[axis] for axis in permutation(node, len(x.shape)))
+
+
+def _transpose(node: Node, x: Array) -> Array:
+    return x.transpose(permutation(node, x.ndim))
+
+
+def _concat_shape(node: Node, first: Operand, *others: Operand) -> Shape:
+    required(node, "axis")
+    axis = axis_of(node, len(first.shape))
+    dims = list(first.shape)
+    for other in others:
+        if len(other.shape) != len(dims):
+            raise ValueError(
+                f"{format_shape(first.shape)} and {format_shape(other.shape)} differ in rank"
+            )
+        for i, dim in enumerate(other.shape):
+            if i == axis:
+                dims[i] += dim
+            elif dim != dims[i]:
+                dims[i] = agreed(dims[i], dim, f"the inputs' sizes on axis {i}")
+    return tuple(dims)
+
+
+def _concat(node: Node, *inputs: Array) -> Array:
+    return np.concatenate(inputs, node.attrs["axis"])
+
+
+def split_sizes(node: Node, x: Operand, split: Operand | None = None) -> Shape:
+    """The size of each of Split's outputs along its axis."""
+    size, parts = x.shape[axis_of(node, len(x.shape))], len(node.outputs)
+    sizes: Sequence[Dim] | None = vector(split, "split") if split else node.attrs.get("split")
+    if not sizes:
+        if "num_outputs" not in node.attrs:
+            return (exact_quotient(size, parts, "the axis"),) * parts
+        agreed(node.attrs["num_outputs"], parts, "num_outputs and the number of outputs")
+        each = (size + parts - 1) // parts
+        sizes = [each] * (parts - 1) + [size - each * (parts - 1)]
+    if len(sizes) != parts or differ(sum(sizes), size):
+        raise ValueError(f"cannot split a size of {size} as {list(sizes)} for {parts} outputs")
+    return sizes_of(sizes)
+
+
+def _split_shape(node: Node, x: Operand, split: Operand | None = None) -> list[Shape]:
+    axis = axis_of(node, len(x.shape))
+    return [replaced(x.shape, axis, size) for size in split_sizes(node, x, split)]
+
+
+def _split(node: Node, x: Array, split: Array | None = None) -> list[Array]:
+    ends = list(accumulate(static(split_sizes(node, *operands(x, split)))))
+    return np.split(x, ends[:-1], axis_of(node, x.ndim))
+
+
+def _slice_bounds(
+    node: Node,
+    x: Operand,
+    starts: Operand | None = None,
+    ends: Operand | None = None,
+    axes: Operand | None = None,
+    steps: Operand | None = None,
+) -> dict[int, tuple[Dim, Dim, Dim]]:
+    if starts and ends:
+        first, last = vector(starts, "starts"), vector(ends, "ends")
+        listed = axes.integers() if axes else range(len(first))
+    else:
+        first, last = required(node, "starts"), required(node, "ends")
+        listed = node.attrs.get("axes", range(len(first)))
+    strides = vector(steps, "steps") if steps else [1] * len(first)
+    if not len(first) == len(last) == len(listed) == len(strides):
+        raise ValueError("starts, ends, axes and steps differ in length")
+    if 0 in strides:
+        raise ValueError("a step is 0")
+    bounds = zip(first, last, strides, strict=True)
+    return dict(zip(normal_axes(listed, len(x.shape)), bounds, strict=True))
+
+
+def _clamped_range(size: int, start: int, end: int, step: int) -> range:
+    start, end = start + size * (start < 0), end + size * (end < 0)
+    if step > 0:
+        return range(min(max(start, 0), size), min(max(end, 0), size), step)
+    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+
+
+def slice_ranges(node: Node, x: Operand, *bounds: Operand | None) -> list[range]:
+    """For every axis, the input positions that Slice keeps."""
+    sizes = static(x.shape)
+    ranges = [range(size) for size in sizes]
+    for axis, bound in _slice_bounds(node, x, *bounds).items():
+        kept = _clamped_range(sizes[axis], *static(bound))
+        # A lone element may come with a step too large to multiply by a stride.
+        ranges[axis] = kept if len(kept) > 1 else range(kept[0], kept[0] + 1) if kept else range(0)
+    return ranges
+
+
+def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
+    if isinstance(start, Symbol) or isinstance(step, Symbol):
+        return Symbol.unknown()
+    if isinstance(size, int) and isinstance(end, int):
+        return len(_clamped_range(size, start, end, step))
+    if start == 0 and step > 0 and (end == size or (isinstance(end, int) and end >= _END)):
+        return (size + step - 1) // step
+    if start == step == -1 and isinstance(end, int) and end <= -_END:
+        return size
+    return Symbol.unknown()
+
+
+def _slice_shape(node: Node, x: Operand, *bounds: Operand | None) -> Shape:
+    if len(bounds) > 2 and bounds[2] and bounds[2].value is None:
+        return unknown_shape(len(x.shape))
+    dims = list(x.shape)
+    for axis, bound in _slice_bounds(node, x, *bounds).items():
+        dims[axis] = _slice_size(dims[axis], *bound)
+    return tuple(dims)
+
+
+def _slice(node: Node, x: Array, *bounds: Array | None) -> Array:
+    ranges = slice_ranges(node, *operands(x, *bounds))
+    return x[(*(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges), ...)]
+
+
+def _expand_shape(node: Node, x: Operand, target: Operand) -> Shape:
+    return broadcast(x.shape, sizes_of(vector(target, "the new shape")))
+
+
+def _expand(node: Node, x: Array, target: Array) -> Array:
+    return np.broadcast_to(x, static(_expand_shape(node, *operands(x, target))))
+
+
+def _tile_shape(node: Node, x: Operand, repeats: Operand) -> Shape:
+    counts = vector(repeats, "repeats")
+    if len(counts) != len(x.shape):
+        raise ValueError(f"{len(counts)} repeats do not fit {format_shape(x.shape)}")
+    return tuple(dim * count for dim, count in zip(x.shape, sizes_of(counts), strict=True))
+
+
+OPERATORS = (
+    Operator("Transpose", _transpose_shape, _transpose, symbolic=moving(_transpose)),
+    Operator(
+        "Concat",
+        _concat_shape,
+        _concat,
+        typed(),
+        symbolic=lambda node, *inputs: _concat(node, *map(content, inputs)),
+    ),
+    Operator("Split", _split_shape, _split, typed(indices=(1,)), (1,)),
+    Operator(
+        "Slice", _slice_shape, _slice, typed(indices=(1, 2, 3, 4)), (1, 2, 3, 4), moving(_slice)
+    ),
+    Operator("Expand", _expand_shape, _expand, typed(indices=(1,)), (1,), moving(_expand)),
+    Operator(
+        "Tile",
+        _tile_shape,
+        lambda node, x, repeats: np.tile(x, repeats.tolist()),
+        typed(indices=(1,)),
+        (1,),
+    ),
+)
