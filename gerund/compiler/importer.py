@@ -11,7 +11,9 @@ from gerund.compiler import onnx_file, schemas, support
 from gerund.compiler.scope import Scope
 from gerund.compiler.tensors import TensorReader, declared_shape, named_dtype, require_tensor
 from gerund.errors import Code, GerundError
-from gerund.format.validation import DEEPEST_NESTING, blaming
+from gerund.format import validation
+from gerund.format.signatures import find_signature
+from gerund.format.validation import DEEPEST_NESTING, blaming, refuse_if
 from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64
 from gerund.graph.ir import NEWEST_OPSET
@@ -43,6 +45,7 @@ def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool
         scope.define(info.name, scope.graph.add_input(value))
         if info.name in initializers:
             scope.graph.defaults[info.name] = initializers.pop(info.name)
+    validation.check_inputs(scope.graph)
     importer.fill(scope, model.graph, initializers)
     return scope.graph
 
@@ -125,8 +128,11 @@ class Importer:
             return self._inline(scope, name, proto, inputs, function)
         domain = schemas.standard_domain(proto.domain)
         opset = scope.opsets.get(domain, 1)
-        if schema := self._schema(proto.op_type, opset, domain):
-            schemas.check_signature(what, proto, inputs, schema)
+        schema = self._schema(proto.op_type, opset, domain)
+        if signature := find_signature(proto.op_type, domain, opset):
+            kinds = {a.name: a.AttributeType.Name(a.type).lower() for a in proto.attribute}
+            refuse_if(what, signature.misfit(inputs, len(proto.output), kinds))
+            refuse_if(what, signature.type_misfit(inputs))
         built_in = support.is_built_in(proto.op_type, domain)
         if built_in and proto.op_type == "Constant":
             array = self._constant(what, proto)
@@ -145,7 +151,9 @@ class Importer:
             self._complete(scope, node, proto)
             if schema and not built_in:
                 schemas.type_outputs(node, proto, schema)
+            refuse_if(node, validation.structure_misfit(node) if node.subgraphs else None)
             infer_node(scope.graph.add(node), scope.contents)
+            refuse_if(node, validation.type_misfit(node) if node.subgraphs else None)
         for output_name, output in zip(proto.output, outputs, strict=True):
             if output:
                 scope.define(output_name, output)
@@ -168,8 +176,6 @@ class Importer:
                 inner.graph.add_input(
                     Value(inner.graph.fresh_name(outer.name)) if unused else inner.captures[outer]
                 )
-        if node.op_type == "Loop":
-            node.inputs += [None] * (2 - len(node.inputs))
         node.inputs += captured
         node.attrs["captures"] = len(captured)
 
@@ -181,7 +187,7 @@ class Importer:
         inner = scope.nested(proto.name or node.name)
         constants = self.initializers(proto)
         declared = [info for info in proto.input if info.name not in constants]
-        wanted = {"If": 0, "Loop": max(2, len(node.inputs))}.get(node.op_type, len(node.inputs))
+        wanted = 0 if node.op_type == "If" else len(node.inputs)
         if len(declared) != wanted:
             raise ValueError(f"its subgraph has {len(declared)} inputs and needs {wanted}")
         scanned = next((a.i for a in caller.attribute if a.name == "num_scan_inputs"), 0)

@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from gerund.errors import Code, GerundError
+from gerund.format.gem import file_error
 
 _LARGEST_MESSAGE = 2**31
 
@@ -19,8 +20,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
             raise DecodeError
         model = onnx.ModelProto.FromString(path.read_bytes())
     except OSError as error:
-        code = Code.NOT_FOUND if isinstance(error, FileNotFoundError) else Code.INVALID_ARGUMENT
-        raise GerundError(code, f"cannot read {str(path)!r}: {error.strerror}") from error
+        raise file_error("read", path, error) from error
     except DecodeError:
         model = onnx.ModelProto()
     if not model.HasField("graph") or not (model.opset_import or 0 < model.ir_version < 3):

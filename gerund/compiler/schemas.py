@@ -1,4 +1,4 @@
-"""What the `onnx` package knows about an operator: its signature, function body and types."""
+"""What the `onnx` package knows about an operator: its function body and output types."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,8 @@ from onnx import defs, numpy_helper, shape_inference
 
 from gerund.compiler.tensors import named_dtype, require_tensor, type_proto
 from gerund.errors import Code, GerundError
-from gerund.graph import DType, Node, Symbol, Value
+from gerund.graph import Node, Symbol, Value
 
-_OPTION = defs.OpSchema.FormalParameterOption
 _LARGEST_SHOWN_TO_INFERENCE = 64
 
 
@@ -26,39 +25,6 @@ def find_schema(op_type: str, opset: int, domain: str) -> defs.OpSchema | None:
 
 def has_function(schema: defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-
-
-def check_signature(
-    what: str, proto: onnx.NodeProto, inputs: Sequence[Value | None], schema: defs.OpSchema
-) -> None:
-    def refuse(problem: str) -> GerundError:
-        return GerundError(Code.INVALID_MODEL, f"{what} {problem}")
-
-    for kind, count, least, most in (
-        ("inputs", len(inputs), schema.min_input, schema.max_input),
-        ("outputs", len(proto.output), schema.min_output, schema.max_output),
-    ):
-        if not least <= count <= most:
-            bound = f"at least {least}" if count < least else f"at most {most}"
-            raise refuse(f"has {count} {kind}, but takes {bound}")
-    formals = schema.inputs
-    bound_types: dict[str, DType | None] = {}
-    for index, value in enumerate(inputs):
-        formal = formals[min(index, len(formals) - 1)]
-        if value is None:
-            # Resize 11 requires `roi` and `scales`, but exporters leave out the unused one.
-            if formal.option != _OPTION.Optional and (proto.op_type != "Resize" or not index):
-                raise refuse(f"lacks its input {formal.name}")
-        elif formal.is_homogeneous:
-            first = bound_types.setdefault(formal.type_str, value.dtype)
-            if first != value.dtype:
-                raise refuse(f"mixes {first} and {value.dtype} inputs")
-    given = {attribute.name: attribute.type for attribute in proto.attribute}
-    for name, wanted in schema.attributes.items():
-        if wanted.required and name not in given:
-            raise refuse(f"lacks its attribute {name}")
-        if name in given and given[name] != int(wanted.type):
-            raise refuse(f"needs its attribute {name} to be of the kind {wanted.type.name.lower()}")
 
 
 def function_body(

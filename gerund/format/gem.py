@@ -1,0 +1,135 @@
+"""The `.gem` file: a fixed preamble, a protobuf header, and weights to map into memory."""
+
+import errno
+import hashlib
+import mmap
+import os
+import secrets
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+from google.protobuf.message import DecodeError
+
+from gerund.errors import Code, GerundError
+from gerund.format.decoding import decode
+from gerund.format.encoding import aligned, encode
+from gerund.format.generated import gem_pb2
+from gerund.format.model import CompiledModel
+from gerund.format.validation import blaming
+
+MAGIC = b"\x89GEM\r\n\x1a\n"
+FORMAT_VERSION = 1
+# Magic, format version, header size, weights size. The SHA-256 of all else follows.
+PREAMBLE = struct.Struct("<8sQQQ")
+HEADER_START = PREAMBLE.size + 32
+_LARGEST_HEADER = 256 * 2**20
+
+
+def is_gem(path: str | os.PathLike[str]) -> bool:
+    """Whether the file starts as a `.gem` does; False if it cannot be read."""
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
+    """Replace the file at once or not at all, and return its checksum.
+
+    The same model always gives the same bytes.
+    """
+    # Replacing a link's target, and not the link, is what writing to a path usually does.
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise GerundError(Code.INVALID_ARGUMENT, f"cannot write {str(path)!r}: not a regular file")
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            try:
+                checksum = _write(model, file)
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise file_error("write", path, error) from error
+    return checksum
+
+
+def _write(model: CompiledModel, file: BinaryIO) -> str:
+    message, blobs = encode(model)
+    header = message.SerializeToString(deterministic=True)
+    if len(header) > _LARGEST_HEADER:
+        raise GerundError(Code.RESOURCE_EXHAUSTED, "the graph is too large for a .gem header")
+    weights_size = sum(aligned(blob.size) for blob in blobs)
+    preamble = PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), weights_size)
+    digest = hashlib.sha256(preamble)
+    file.seek(HEADER_START)
+    for content in (memoryview(header), *(blob.data for blob in blobs)):
+        for part in (content, bytes(aligned(len(content)) - len(content))):
+            digest.update(part)
+            file.write(part)
+    file.seek(0)
+    file.write(preamble + digest.digest())
+    return digest.hexdigest()
+
+
+def read_gem(path: str | os.PathLike[str]) -> CompiledModel:
+    """Validate the whole file and return its model, whose weights are mapped and read-only."""
+    try:
+        with Path(path).open("rb") as file, blaming("the header"):
+            return _read(file)
+    except OSError as error:
+        raise file_error("read", path, error) from error
+    except GerundError as error:
+        raise GerundError(error.code, f"{str(path)!r}: {error}") from error
+
+
+def _read(file: BinaryIO) -> CompiledModel:
+    start = file.read(HEADER_START)
+    if not start.startswith(MAGIC):
+        raise GerundError(Code.INVALID_MODEL, "not a .gem file")
+    _, version, header_size, weights_size = PREAMBLE.unpack_from(start.ljust(HEADER_START, b"\0"))
+    if version != FORMAT_VERSION and len(start) == HEADER_START:
+        raise GerundError(
+            Code.VERSION_MISMATCH,
+            f"the file has format version {version}, and this Gerund reads version "
+            f"{FORMAT_VERSION}; upgrade Gerund or compile the model again",
+        )
+    weights_start = HEADER_START + aligned(header_size)
+    size, wanted = os.fstat(file.fileno()).st_size, weights_start + weights_size
+    if size != wanted:
+        fault = "truncated" if size < wanted else "damaged"
+        raise GerundError(Code.INVALID_MODEL, f"the file is {fault}: {size} bytes, not {wanted}")
+    if header_size > _LARGEST_HEADER:
+        raise GerundError(Code.INVALID_MODEL, f"the header is over {_LARGEST_HEADER} bytes")
+    # Reading, unlike touching the mapping, leaves no page resident in this process.
+    digest = hashlib.sha256(start[: PREAMBLE.size])
+    while chunk := file.read(2**18):
+        digest.update(chunk)
+    if digest.digest() != start[PREAMBLE.size :]:
+        raise GerundError(Code.INVALID_MODEL, "the file is damaged: its checksum does not match")
+    file.seek(HEADER_START)
+    try:
+        header = gem_pb2.Model.FromString(file.read(header_size))
+    except DecodeError as error:
+        raise ValueError("it is not a protobuf message") from error
+    mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    model = decode(header, memoryview(mapping)[weights_start:])
+    model.checksum = digest.hexdigest()
+    return model
+
+
+def file_error(action: str, path: str | os.PathLike[str], error: OSError) -> GerundError:
+    code = {
+        errno.ENOENT: Code.NOT_FOUND,
+        errno.EACCES: Code.PERMISSION_DENIED,
+        errno.ENOSPC: Code.RESOURCE_EXHAUSTED,
+        errno.EDQUOT: Code.RESOURCE_EXHAUSTED,
+        errno.EFBIG: Code.RESOURCE_EXHAUSTED,
+        errno.ENOMEM: Code.RESOURCE_EXHAUSTED,
+    }.get(error.errno or 0, Code.INVALID_ARGUMENT)
+    return GerundError(code, f"cannot {action} {str(path)!r}: {error.strerror}")

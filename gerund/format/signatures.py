@@ -1,0 +1,122 @@
+"""The inputs, outputs and attributes that each operator takes, known without importing `onnx`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from itertools import groupby
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.graph import DType, Graph, Value
+from gerund.graph.dtypes import ONNX_TYPES
+
+
+class Formal(NamedTuple):
+    name: str
+    # Inputs of one group have one element type.
+    group: str = ""
+    optional: bool = False
+    # The ONNX numbers of its types, for an index or a condition; otherwise empty.
+    dtypes: Sequence[int] = ()
+
+
+class Signature(NamedTuple):
+    since: int
+    operator: tuple[str, str]
+    input_counts: tuple[int, int]
+    output_counts: tuple[int, int]
+    inputs: Sequence[Formal]
+    attributes: Mapping[str, str]
+    required: Sequence[str]
+
+    def misfit(
+        self, inputs: Sequence[Value | None], output_count: int, kinds: Mapping[str, str]
+    ) -> str | None:
+        """What is wrong with such a node, leaving element types aside."""
+        for role, count, (least, most) in (
+            ("input", len(inputs), self.input_counts),
+            ("output", output_count, self.output_counts),
+        ):
+            if not least <= count <= most:
+                bound = f"at least {least}" if count < least else f"at most {most}"
+                return f"has {count} {role}{'s' * (count != 1)}, but takes {bound}"
+        for index, value in enumerate(inputs):
+            # Resize 11 requires `roi` and `scales`, but exporters leave out the unused one.
+            excused = self._formal(index).optional or (self.operator[1] == "Resize" and index)
+            if value is None and not excused:
+                return f"lacks its input {self._formal(index).name}"
+        for name in self.required:
+            if name not in kinds:
+                return f"lacks its attribute {name}"
+        for name, kind in kinds.items():
+            wanted = self.attributes.get(name, kind)
+            fits = wanted in (kind, kind.replace("int", "float"))
+            if not fits and not (kind == "empty list" and wanted.endswith("s")):
+                return f"needs its attribute {name} to be {wanted}, not {kind}"
+        return None
+
+    def type_misfit(self, inputs: Sequence[Value | None]) -> str | None:
+        groups: dict[str, DType] = {}
+        for index, value in enumerate(inputs):
+            if value is None or value.dtype is None:
+                continue
+            formal = self._formal(index)
+            if formal.group and groups.setdefault(formal.group, value.dtype) != value.dtype:
+                return f"mixes {groups[formal.group]} and {value.dtype} inputs"
+            allowed = [ONNX_TYPES[number] for number in formal.dtypes]
+            if allowed and value.dtype not in allowed:
+                wanted = " or ".join(map(str, allowed))
+                return f"needs its input {formal.name} to be {wanted}, not {value.dtype}"
+        return None
+
+    def _formal(self, index: int) -> Formal:
+        return self.inputs[min(index, len(self.inputs) - 1)]
+
+
+def _load() -> list[Signature]:
+    rows = json.loads((files("gerund.format.generated") / "signatures.json").read_bytes())
+    for row in rows:
+        row.update(operator=tuple(row["operator"]), inputs=[Formal(**f) for f in row["inputs"]])
+    variable = {"variable": "string", "initial": "tensor"}
+    assigned = [Formal("variable", "T"), Formal("value", "T")]
+    return [
+        *(Signature(**row) for row in rows),
+        Signature(1, ("", "Variable"), (0, 0), (1, 1), [], variable, list(variable)),
+        Signature(1, ("", "Assign"), (2, 2), (1, 1), assigned, {}, []),
+        Signature(1, ("", "Snapshot"), (1, 1), (1, 1), [Formal("input")], {}, []),
+    ]
+
+
+_SIGNATURES = MappingProxyType(
+    {operator: tuple(rows) for operator, rows in groupby(_load(), lambda row: row.operator)}
+)
+
+
+def find_signature(op_type: str, domain: str, opset: int) -> Signature | None:
+    """Some exporters use an operator before the opset that has it; those get its newest form."""
+    versions = _SIGNATURES.get((domain, op_type))
+    if versions is None:
+        return None
+    return next((version for version in reversed(versions) if version.since <= opset), versions[-1])
+
+
+def attribute_kind(setting: Any) -> str:
+    """ONNX's name for the kind of an attribute's value."""
+    if isinstance(setting, list):
+        kinds = set(map(attribute_kind, setting))
+        if kinds == {"int", "float"}:
+            return "floats"
+        return f"{kinds.pop()}s" if len(kinds) == 1 else "mixed list" if kinds else "empty list"
+    for kind, type_ in (
+        ("int", int),
+        ("float", float),
+        ("string", str),
+        ("tensor", np.ndarray),
+        ("graph", Graph),
+    ):
+        if isinstance(setting, type_):
+            return kind
+    raise GerundError(Code.INVALID_MODEL, f"an attribute cannot be a {type(setting).__name__}")
