@@ -92,7 +92,7 @@ class Binder:
         if nbytes > self._memory_limit:
             raise GerundError(
                 Code.RESOURCE_EXHAUSTED,
-                f"{user} needs {nbytes:,} bytes for this shape; the limit is {self._memory_limit:,}",
+                f"{user} needs {nbytes:,} bytes; the memory limit is {self._memory_limit:,}",
             )
 
 

@@ -1,0 +1,1 @@
+"""Benchmarks of Gerund beside its peers. `python -m benchmarks` runs the main table."""

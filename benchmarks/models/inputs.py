@@ -1,0 +1,46 @@
+"""Seeded inputs for each model."""
+
+import numpy as np
+
+# DistilGPT2's outputs that become its next call's inputs.
+PAST_NAMES = {
+    f"present.{layer}.{part}": f"past.{layer}.{part}"
+    for layer in range(6)
+    for part in ("key", "value")
+}
+
+
+def sample_inputs(
+    name: str, batch: int = 1, length: int = 128, past: int = 0, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """`length` counts tokens or phonemes, and `past` the tokens in a decoder's cache."""
+    rng = np.random.default_rng(seed)
+    if name in ("resnet50", "dinov2-small"):
+        return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
+    if name == "whisper-tiny-encoder":
+        return {"input_features": rng.standard_normal((batch, 80, 3000), np.float32) / 2}
+    if name == "piper":
+        return {
+            "input": rng.integers(3, 130, (batch, length)),
+            "input_lengths": np.full(batch, length),
+            # Noise, length and duration noise: with no noise, engines can be compared.
+            "scales": np.array([0, 1, 0], np.float32),
+        }
+    ids = rng.integers(1000, 30000, (batch, length))
+    if name.startswith("minilm"):
+        return {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
+    if name == "distilgpt2":
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((batch, past + length), np.int64),
+        "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
+        **{
+            key: rng.standard_normal((batch, 12, past, 64), np.float32)
+            for key in PAST_NAMES.values()
+        },
+    }

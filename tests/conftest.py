@@ -1,0 +1,12 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Compiled kernels are shared by the tests and their daemons, but kept out of the user's cache.
+os.environ.setdefault("GERUND_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernels"))
+
+
+@pytest.fixture(params=["emulator", "cpu"])
+def device(request):
+    return request.param
