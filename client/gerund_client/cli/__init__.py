@@ -1,0 +1,1 @@
+"""`gectl`, the command line."""

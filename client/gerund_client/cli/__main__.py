@@ -1,0 +1,3 @@
+from gerund_client.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module per `gectl` command, imported only when that command runs."""

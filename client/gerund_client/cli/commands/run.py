@@ -1,0 +1,48 @@
+"""`gectl run`."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from gerund.runtime.api import LoadOptions
+from gerund_client.cli.app import App, command
+from gerund_client.cli.inputs import InputSources, input_options
+from gerund_client.cli.model_files import read_model
+from gerund_client.cli.outputs import output_option, report_outputs, select_option
+from gerund_client.cli.parameters import FILE, device_option, optimisation_option, threads_option
+
+
+@command
+@click.argument("file", type=FILE)
+@input_options
+@output_option
+@select_option
+@device_option
+@threads_option
+@optimisation_option
+def main(
+    app: App,
+    file: Path,
+    sources: InputSources,
+    output: Path | None,
+    only: Sequence[str],
+    device: str,
+    threads: int | None,
+    optimisation: int,
+) -> None:
+    """Run the .onnx or .gem FILE once in this process, without a daemon."""
+    compiled = read_model(app, file, optimisation)
+    with app.working(f"Loading {file.name} on {device}") as doing:
+        from gerund.runtime.model import LoadedModel
+
+        with LoadedModel(compiled, LoadOptions(device=device, threads=threads)) as model:
+            inputs = sources.read(model.inputs)
+            doing(f"Running {file.name}")
+            started = time.perf_counter()
+            result = model.run(inputs, outputs=only or None)
+            seconds = time.perf_counter() - started
+    report_outputs(app, result.outputs, output, seconds, tripped=list(result.tripped))
+    if result.tripped:
+        app.warn(f"NaN or Inf appeared, first in {result.tripped[0]}")

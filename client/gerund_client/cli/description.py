@@ -1,0 +1,98 @@
+"""Showing a model's description and plan."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gerund_client.cli.app import App
+from gerund_client.cli.text import bytes_text, counted, shape_text
+
+Data = Mapping[str, Any]
+
+
+def show_signature(app: App, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    app.table(
+        ["TENSOR", "NAME", "TYPE", "SHAPE"],
+        (
+            [f"optional {role}" if s.optional else role, s.name, s.dtype, shape_text(s.shape)]
+            for role, specs in (("input", inputs), ("output", outputs))
+            for s in specs
+        ),
+    )
+
+
+def show_operators(app: App, nodes: Sequence[Data]) -> None:
+    """How many of the model's operators run in each way, and how many of those were fused."""
+    counts: Counter[tuple[str, str]] = Counter()
+    fused: Counter[tuple[str, str]] = Counter()
+    for node in nodes:
+        keys = [(op_type, node["runs"]) for op_type in node["operators"]]
+        counts.update(keys)
+        fused.update(keys if len(keys) > 1 else [])
+    app.table(
+        ["OPERATOR", "RUNS AS", ">COUNT", ">FUSED"],
+        ([*key, counts[key], fused[key] or "-"] for key in sorted(counts)),
+    )
+
+
+def show_nodes(app: App, nodes: Sequence[Data]) -> None:
+    app.table(
+        ["NODE", "RUNS AS", "KERNEL", "OPERATORS"],
+        ([n["name"], n["runs"], n["kernel"] or "-", " ".join(n["operators"])] for n in nodes),
+    )
+
+
+def show_plan(app: App, plan: Data, prefix: str = "") -> None:
+    for number, segment in enumerate(plan["segments"], start=1):
+        title = f"Segment {prefix}{number}"
+        app.say()
+        if segment["kind"] == "planned":
+            _show_segment(app, title, segment)
+        elif segment["kind"] == "unplanned":
+            operators = counted(segment["nodes"], "operator")
+            app.say(f"{title}: {operators}, planned when a request reaches it", bold=True)
+        else:
+            node = f"{segment['op_type']} {segment['name']}"
+            app.say(f"{title}: {node}, whose result's shape depends on data", bold=True)
+            for branch, subgraph in enumerate(segment["subgraphs"], start=1):
+                show_plan(app, subgraph, f"{prefix}{number}.{branch}.")
+
+
+def _show_segment(app: App, title: str, segment: Data) -> None:
+    app.say(
+        f"{title}: {counted(len(segment['tasks']), 'task')}, "
+        f"{counted(segment['streams'], 'stream')}, {counted(segment['events'], 'event')}",
+        bold=True,
+    )
+    shapes = (f"{name} {shape_text(shape)}" for name, shape in segment["shapes"].items())
+    live = bytes_text(segment["peak_live_bytes"])
+    app.facts(
+        {
+            "Shapes": ", ".join(shapes) or None,
+            "Arena": f"{bytes_text(segment['arena_bytes'])} (at most {live} alive at once)",
+        }
+    )
+    app.table(
+        [">TASK", ">STREAM", "DOES", "NAME", "WRITES", "MEMORY"],
+        (
+            [
+                task["id"],
+                task["stream"],
+                _action(task),
+                task["name"],
+                " ".join(f"{b['dtype']}{shape_text(b['shape'])}" for b in task["writes"]),
+                ", ".join(map(_place, task["writes"])),
+            ]
+            for task in segment["tasks"]
+        ),
+    )
+
+
+def _action(task: Data) -> str:
+    detail = task.get("event", task.get("kernel", task.get("op_type", "")))
+    return f"{task['kind']} {detail}".strip()
+
+
+def _place(buffer: Data) -> str:
+    where = f"at {buffer['offset']}" if buffer["place"] == "arena" else "outside the arena"
+    return f"{bytes_text(buffer['bytes'])} {where}"

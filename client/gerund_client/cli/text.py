@@ -1,0 +1,60 @@
+"""Values as text that is safe on a terminal, and as strictly valid JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def printable(value: object) -> str:
+    """The value as one line, with control and invisible characters spelled as escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def to_json(data: object) -> str:
+    """One line of JSON. NaN and the infinities, which JSON lacks, become strings."""
+    return json.dumps(_plain(data), allow_nan=False)
+
+
+def _plain(data: Any) -> Any:
+    if isinstance(data, float):
+        return data if math.isfinite(data) else json.dumps(data)
+    if data is None or isinstance(data, str | int):
+        return data
+    if isinstance(data, Mapping):
+        return {str(key): _plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_plain(item) for item in data]
+    if dataclasses.is_dataclass(data):
+        return {f.name: _plain(getattr(data, f.name)) for f in dataclasses.fields(data)}
+    if hasattr(data, "tolist"):
+        return _plain(data.tolist())
+    return str(data)
+
+
+def shape_text(shape: Iterable[object] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def number_text(number: float | None) -> str:
+    return "-" if number is None else f"{number:.5g}"
+
+
+def bytes_text(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            amount = seconds / size
+            return f"{amount:.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
