@@ -44,7 +44,8 @@ CASES = {
         [{"c": np.array(c), "x": floats(4)} for c in (True, False)],
     ),
     "loop_that_grows_and_stops_early": (
-        """g (int64 n, float[k] x) => (float[m] y, float[r] sums) <bool go = {1}, int64 cap = {20}> {
+        """g (int64 n, float[k] x) => (float[m] y, float[r] sums)
+             <bool go = {1}, int64 cap = {20}> {
           y, sums = Loop(n, go, x) <body = b (int64 i, bool c, float[j] v)
                                              => (bool more, float[l] w, float s) {
             e = Sin(v)
