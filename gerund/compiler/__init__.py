@@ -1,5 +1,6 @@
 """ONNX import and the passes."""
 
-from gerund.compiler.pipeline import ModelSource, compile_model
+from gerund.compiler.pipeline import compile_model
+from gerund.graph.pass_driver import PassReport
 
-__all__ = ["ModelSource", "compile_model"]
+__all__ = ["PassReport", "compile_model"]

@@ -19,6 +19,7 @@ from gerund.graph.dtypes import BOOL, FLOAT32, INT64
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
 from gerund.ops.control import is_control_flow
+from gerund.ops.reference import has_reference
 
 _MOST_NODES = 1_000_000
 
@@ -143,7 +144,7 @@ class Importer:
                 function = schema and schemas.function_body(schema, opset, proto, inputs)
             if function:
                 return self._inline(scope, name, proto, inputs, function)
-            if not (self._reference and support.runs_on_reference(proto.op_type, domain, opset)):
+            if not (self._reference and has_reference(proto.op_type, domain, opset)):
                 raise support.unsupported([(domain, proto.op_type)])
         outputs = [Value(self._value_name(scope, n)) if n else None for n in proto.output]
         node = Node(proto.op_type, name, inputs, outputs, opset=opset, domain=domain)

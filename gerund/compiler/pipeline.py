@@ -1,34 +1,82 @@
 """From a model's source to a compiled model."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import onnx
 
+from gerund.compiler.built import adopt_graph
 from gerund.compiler.importer import import_model
 from gerund.compiler.onnx_file import read_onnx
+from gerund.compiler.passes import PIPELINE
+from gerund.errors import Code, GerundError
+from gerund.format.gem import file_error
 from gerund.format.model import CompiledModel
+from gerund.format.validation import check_shape_set
 from gerund.graph import Graph
+from gerund.graph.pass_driver import PassReport, run_passes
+from gerund.graph.text import format_graph
 from gerund.ops import infer_types
-
-ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | Graph
 
 
 def compile_model(
-    source: ModelSource,
+    source: str | os.PathLike[str] | onnx.ModelProto | Graph,
     *,
     optimisation: int = 1,
     shapes: Iterable[Mapping[str, Sequence[int]]] = (),
     reference: bool = True,
+    max_rewrites: int | None = None,
+    on_pass: Callable[[PassReport, Graph], None] | None = None,
+    dump_dir: str | os.PathLike[str] | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> CompiledModel:
+    """Import, check and optimise a model. The source is not changed.
+
+    `shapes` are sets of input shapes to plan at load. Without `reference`, operators that only
+    `onnx.reference` can run are refused. `on_pass` sees the live graph after each pass, which
+    `dump_dir` gets as text. `progress` is told of each stage.
+    """
+    if optimisation not in (0, 1):
+        raise GerundError(Code.INVALID_ARGUMENT, f"optimisation is 0 or 1, not {optimisation!r}")
+    if max_rewrites is not None and max_rewrites < 0:
+        raise GerundError(Code.INVALID_ARGUMENT, f"cannot stop after {max_rewrites} rewrites")
+    announce = progress or (lambda _: None)
+    announce("Importing the model")
+    imported = _import(source, reference)
+    planned = [{name: tuple(map(int, sizes)) for name, sizes in s.items()} for s in shapes]
+    for shape_set in planned:
+        check_shape_set(imported, shape_set, Code.INVALID_ARGUMENT)
+    _dump(dump_dir, "00-import", imported)
+    graph = imported.copy()
+    if optimisation:
+        announce(f"Optimising {len(graph)} nodes")
+        for number, report in enumerate(run_passes(graph, PIPELINE, max_rewrites), 1):
+            announce(f"Optimising {report.nodes_after} nodes, round {report.round}")
+            _dump(dump_dir, f"{number:02}-{report.name}", graph)
+            if on_pass:
+                on_pass(report, graph)
+        infer_types(graph)
+    return CompiledModel(graph, imported, optimisation, planned)
+
+
+def _import(source: str | os.PathLike[str] | onnx.ModelProto | Graph, reference: bool) -> Graph:
     if isinstance(source, Graph):
-        imported = source.copy()
-        infer_types(imported)
-    elif isinstance(source, onnx.ModelProto):
-        imported = import_model(source, None, reference=reference)
-    else:
-        imported = import_model(read_onnx(Path(source)), Path(source).parent, reference=reference)
-    planned = [{name: tuple(sizes) for name, sizes in entry.items()} for entry in shapes]
-    return CompiledModel(imported.copy(), imported, optimisation, planned)
+        return adopt_graph(source, reference=reference)
+    if isinstance(source, onnx.ModelProto):
+        return import_model(source, None, reference=reference)
+    if not isinstance(source, str | os.PathLike):
+        message = f"a model is a path, an onnx.ModelProto or a Graph, not {type(source).__name__}"
+        raise GerundError(Code.INVALID_ARGUMENT, message)
+    return import_model(read_onnx(Path(source)), Path(source).parent, reference=reference)
+
+
+def _dump(folder: str | os.PathLike[str] | None, stem: str, graph: Graph) -> None:
+    if folder is None:
+        return
+    path = Path(folder, f"{stem}.txt")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(format_graph(graph), encoding="utf-8")
+    except OSError as error:
+        raise file_error("write", path, error) from error

@@ -6,23 +6,17 @@ from onnx import defs
 
 from gerund.compiler.schemas import has_function
 from gerund.errors import Code, GerundError
-from gerund.ops import OPERATORS, variables
+from gerund.ops import OPERATORS
 from gerund.ops.control import CONTROL_FLOW
+from gerund.ops.reference import has_reference
 
-_BUILDER_ONLY = frozenset(operator.name for operator in variables.OPERATORS)
 _CONTAINER_OPERATORS = ("Sequence", "Optional")
 
 
 def is_built_in(op_type: str, domain: str) -> bool:
     """Whether Gerund implements this ONNX operator itself."""
     known = op_type in OPERATORS or op_type in CONTROL_FLOW or op_type == "Constant"
-    return known and not domain and op_type not in _BUILDER_ONLY
-
-
-def runs_on_reference(op_type: str, domain: str, opset: int) -> bool:
-    from gerund.ops.reference import has_reference
-
-    return has_reference(op_type, domain, opset)
+    return known and not domain and defs.has(op_type)
 
 
 def is_supported(
@@ -32,7 +26,7 @@ def is_supported(
         return True
     if schema is None or any(kind in op_type for kind in _CONTAINER_OPERATORS):
         return False
-    return has_function(schema) or (reference and runs_on_reference(op_type, domain, opset))
+    return has_function(schema) or (reference and has_reference(op_type, domain, opset))
 
 
 def unsupported(operators: Iterable[tuple[str, str]]) -> GerundError:

@@ -76,22 +76,33 @@ class Signature(NamedTuple):
         return self.inputs[min(index, len(self.inputs) - 1)]
 
 
-def _load() -> list[Signature]:
+def _load_onnx() -> list[Signature]:
     rows = json.loads((files("gerund.format.generated") / "signatures.json").read_bytes())
     for row in rows:
         row.update(operator=tuple(row["operator"]), inputs=[Formal(**f) for f in row["inputs"]])
-    variable = {"variable": "string", "initial": "tensor"}
-    assigned = [Formal("variable", "T"), Formal("value", "T")]
-    return [
-        *(Signature(**row) for row in rows),
-        Signature(1, ("", "Variable"), (0, 0), (1, 1), [], variable, list(variable)),
-        Signature(1, ("", "Assign"), (2, 2), (1, 1), assigned, {}, []),
-        Signature(1, ("", "Snapshot"), (1, 1), (1, 1), [Formal("input")], {}, []),
-    ]
+    return [Signature(**row) for row in rows]
+
+
+def _own(op_type: str, inputs: list[Formal], attributes: dict[str, str]) -> Signature:
+    counts = (sum(not formal.optional for formal in inputs), len(inputs))
+    required = list(attributes) if op_type == "Variable" else []
+    return Signature(1, ("", op_type), counts, (1, 1), inputs, attributes, required)
+
+
+# What the graph builder has beyond ONNX.
+_OWN = (
+    _own("Variable", [], {"variable": "string", "initial": "tensor"}),
+    _own("Assign", [Formal("variable", "T"), Formal("value", "T")], {}),
+    _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
+    *(
+        _own(name, [Formal("input")], {})
+        for name in ("Snapshot", "StopGradient", "PreventGradient")
+    ),
+)
 
 
 _SIGNATURES = MappingProxyType(
-    {operator: tuple(rows) for operator, rows in groupby(_load(), lambda row: row.operator)}
+    {key: tuple(rows) for key, rows in groupby([*_load_onnx(), *_OWN], lambda row: row.operator)}
 )
 
 

@@ -8,7 +8,7 @@ from gerund.format.signatures import attribute_kind, find_signature
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value, format_shape
 from gerund.graph.effects import variable_name
 from gerund.graph.ir import NEWEST_OPSET
-from gerund.ops import find_operator, infer_node
+from gerund.ops import infer_node
 from gerund.ops.control import is_control_flow
 
 DEEPEST_NESTING = 32
@@ -110,7 +110,7 @@ def structure_misfit(node: Node) -> str | None:
     """What is wrong with the node's inputs, outputs and attributes, leaving types aside."""
     kinds = {name: attribute_kind(setting) for name, setting in node.attrs.items()}
     signature = find_signature(node.op_type, node.domain, node.opset)
-    if signature is None and find_operator(node) is None:
+    if signature is None:
         raise GerundError(Code.UNSUPPORTED, f"{node} is of an unsupported operator type")
     if not node.domain and not 0 < node.opset <= NEWEST_OPSET:
         return f"has opset {node.opset}; the newest supported is {NEWEST_OPSET}"
@@ -120,7 +120,7 @@ def structure_misfit(node: Node) -> str | None:
             return "miscounts its captured inputs"
     elif node.subgraphs:
         return "cannot have a subgraph"
-    if signature and (problem := signature.misfit(_own_inputs(node), len(node.outputs), kinds)):
+    if problem := signature.misfit(_own_inputs(node), len(node.outputs), kinds):
         return problem
     if node.op_type == "Assign" and variable_name(node.input(0)) is None:
         return "assigns to something that is not a variable"
