@@ -54,10 +54,13 @@ class Backend:
         # Kernels come vectorised and unrolled; doing it again only costs compile time.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
+        # The loader reserves an object's pages up front but overlooks the table through which it
+        # calls libraries. One writable byte makes it reserve a page that the table fits into.
+        source = source.replace("@entry(", f"@{symbol}(") + f"\n@{symbol}_room = global i8 1"
         with (
             self.target() as target,
             llvm.create_context() as context,
-            llvm.parse_assembly(source.replace("@entry(", f"@{symbol}("), context) as module,
+            llvm.parse_assembly(source, context) as module,
             llvm.create_pass_builder(target, options) as builder,
         ):
             module.triple, module.data_layout = self._machine.triple, str(target.target_data)

@@ -1,0 +1,40 @@
+"""What a driver and its programs share: code, threads and memory."""
+
+import threading
+
+from gerund.drivers.cpu import pages
+from gerund.drivers.cpu.jit import Jit
+from gerund.drivers.cpu.kernel import Context
+from gerund.drivers.cpu.machine import Machine
+from gerund.drivers.cpu.packing import PackedConstants
+from gerund.drivers.cpu.pool import Pool
+
+
+class Device:
+    def __init__(self, machine: Machine, threads: int, guard: bool) -> None:
+        self.jit = Jit(machine)
+        self.constants = PackedConstants()
+        self.context = Context(self.jit, self.constants, threads, guard)
+        # Held during a launch, so that nothing is freed under running code.
+        self.lock = threading.RLock()
+        self.closed = False
+        self._move_arena(0)
+        self.pool = Pool(self.jit, threads)
+
+    def reserve(self, arena_bytes: int) -> None:
+        if arena_bytes > self.arena.size:
+            with self.lock:
+                self._move_arena(arena_bytes)
+
+    def close(self) -> None:
+        with self.lock:
+            if not self.closed:
+                self.closed = True
+                self.pool.close()
+                self.jit.close()
+                self.constants.clear()
+                self._move_arena(0)
+
+    def _move_arena(self, size: int) -> None:
+        self.arena = pages.allocate(size)
+        self.arena_address = pages.address_of(self.arena)

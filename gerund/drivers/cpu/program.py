@@ -1,0 +1,103 @@
+"""A distributed list of tasks: one native call for each stretch between host kernels."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from gerund.drivers.contract import TaskFault
+from gerund.drivers.cpu.device import Device
+from gerund.drivers.cpu.kernels.statistics import summarise_on_host
+from gerund.drivers.cpu.pages import address_of
+from gerund.drivers.cpu.table import Table, handler_factory
+from gerund.drivers.handlers import distribute_tasks, release_tasks
+from gerund.drivers.host import buffer_array, run_host_task
+from gerund.errors import Code, GerundError
+from gerund.graph import Array
+from gerund.graph.dtypes import FLOAT64
+from gerund.plan.tasks import NodeTask, StatisticsTask, Task
+
+_WORD = 8
+
+
+class CpuProgram:
+    def __init__(self, device: Device, tasks: Sequence[Task]) -> None:
+        self._device = device
+        table = Table()
+        self._handlers = distribute_tasks(tasks, handler_factory(table, device.context))
+        self._on_host = [i for i, handler in enumerate(self._handlers) if handler.on_host]
+        self._starts = [*table.starts, len(table.words)]
+        self._held = table.held
+        self._words = np.array(table.words, np.int64)
+        self._pointers = np.empty(table.most_pointers, np.int64)
+        self._tripped = np.empty(len(tasks), np.int64)
+        self._addresses = [address_of(a) for a in (self._words, self._pointers, self._tripped)]
+        self._released = False
+        with device.lock:
+            device.pool.reserve_scratch(table.thread_bytes)
+
+    def launch(
+        self,
+        slots: Sequence[Array],
+        seed: int,
+        span: range | None = None,
+        seconds: Array | None = None,
+    ) -> Sequence[int]:
+        count = len(self._handlers)
+        start, stop = (0, count) if span is None else (span.start, min(span.stop, count))
+        if seconds is not None:
+            assert seconds.dtype == FLOAT64 and seconds.flags.c_contiguous
+            assert seconds.shape[0] >= stop and seconds.shape[1:] == (2,)
+        with self._device.lock:
+            if self._device.closed or self._released:
+                raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
+            bases = np.array([0, self._device.arena_address, *map(address_of, slots)], np.int64)
+            tripped: list[int] = []
+            for position in self._on_host:
+                if start <= position < stop:
+                    tripped += self._replay(start, position, bases, seconds)
+                    tripped += self._run_on_host(position, slots, seed, seconds)
+                    start = position + 1
+            return tripped + self._replay(start, stop, bases, seconds)
+
+    def release(self) -> None:
+        with self._device.lock:
+            self._released = True
+            release_tasks(self._handlers)
+            self._handlers, self._held = [], []
+
+    def _replay(self, start: int, stop: int, bases: Array, seconds: Array | None) -> list[int]:
+        if start >= stop:
+            return []
+        pool = self._device.pool
+        words, pointers, tripped = self._addresses
+        result = pool.replay(
+            pool.address,
+            words + _WORD * self._starts[start],
+            words + _WORD * self._starts[stop],
+            address_of(bases),
+            pointers,
+            tripped,
+            None if seconds is None else address_of(seconds),
+        )
+        if result < 0:
+            handler = self._handlers[-1 - result]
+            assert isinstance(handler.task, NodeTask)
+            message = f"{handler.task.node}: {handler.launch.explain(pool.fault_detail)}"
+            raise TaskFault(Code.INVALID_ARGUMENT, message, -1 - result)
+        return self._tripped[:result].tolist() if result else []
+
+    def _run_on_host(
+        self, position: int, slots: Sequence[Array], seed: int, seconds: Array | None
+    ) -> list[int]:
+        task, arena = self._handlers[position].task, self._device.arena
+        began, tripped = time.monotonic(), False
+        if isinstance(task, StatisticsTask):
+            source, target = (buffer_array(b, arena, slots) for b in (task.source, task.target))
+            target[...] = summarise_on_host(source)
+        else:
+            assert isinstance(task, NodeTask)
+            tripped = run_host_task(task, position, arena, slots, seed, self._device.context.guard)
+        if seconds is not None:
+            seconds[position] = began, time.monotonic()
+        return [position] if tripped else []
