@@ -16,6 +16,7 @@ from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate, LoadOptions, RunResult
 from gerund.runtime.description import describe_nodes, describe_stages
 from gerund.runtime.device import Device
+from gerund.runtime.probe import Probe
 from gerund.runtime.runner import GraphRunner, Place, Run
 from gerund.runtime.signature import (
     bind_inputs,
@@ -68,14 +69,20 @@ class LoadedModel:
         outputs: Collection[str] | None = None,
         allocate: Allocate | None = None,
         seed: int | None = None,
+        probe: Probe | None = None,
+        variables: Mapping[str, Array] | None = None,
     ) -> RunResult:
-        """Compute `outputs`, or all of them, each into an array of its own from `allocate`."""
+        """Compute `outputs`, or all of them, each into an array of its own from `allocate`.
+
+        `variables` stand in for the model's own, which the run then neither reads nor assigns.
+        """
         graph = self.runner.graph
         arrays = bind_inputs(graph, inputs)
         check_names("output", outputs or (), graph.outputs)
         wanted = graph.outputs if outputs is None else outputs
         places = {name: Place(name, allocate or _new_array) for name in wanted}
-        run = Run(secrets.randbits(63) if seed is None else seed, self.variables.arrays)
+        seed = new_seed() if seed is None else seed
+        run = Run(seed, self.variables.arrays if variables is None else variables, probe)
         with self._lock, self._variable_lock:
             self._check_open()
             try:
@@ -146,6 +153,10 @@ class LoadedModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def new_seed() -> int:
+    return secrets.randbits(63)
 
 
 def _new_array(name: str, dtype: DType, shape: Sizes) -> Array:

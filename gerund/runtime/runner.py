@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
+from gerund.drivers.contract import TaskFault
 from gerund.drivers.guard import NumpyGuard
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Graph, Node, Value
@@ -20,6 +22,7 @@ from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.device import Device
+from gerund.runtime.probe import CallProbe, Probe, RunFault
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +31,10 @@ class Run:
 
     seed: int
     variables: Mapping[str, Array]
+    probe: Probe | None = None
     tripped: list[str] = field(default_factory=list)
+    # The pass through each enclosing Loop or Scan.
+    iteration: tuple[int, ...] = ()
 
 
 class GraphRunner:
@@ -56,17 +62,28 @@ class GraphRunner:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         for node in self.variables:
             arrays[node.output] = run.variables[node.attrs["variable"]]
+        probe = run.probe and run.probe.enter(self, arrays, run)
         for stage, finished in zip(self.stages, self._finished, strict=True):
             if isinstance(stage, Segment):
-                self._run_segment(stage, arrays, run, places or {})
+                self._run_segment(stage, arrays, run, places or {}, probe)
             else:
+                started = time.monotonic()
                 self._run_node(stage, arrays, run)
+                if probe:
+                    probe.evaluated(stage, arrays, started)
             for value in finished:
                 del arrays[value]
+        if probe:
+            probe.leave()
         return [cast(Array, arrays.get(v, v.constant)) for v in self.graph.outputs.values()]
 
     def _run_segment(
-        self, segment: Segment, arrays: dict[Value, Array], run: Run, places: Mapping[Value, Place]
+        self,
+        segment: Segment,
+        arrays: dict[Value, Array],
+        run: Run,
+        places: Mapping[Value, Place],
+        probe: CallProbe | None,
     ) -> None:
         ready = self._device.plan(segment, [arrays[v].shape for v in segment.inputs], arrays)
         plan = ready.plan
@@ -77,7 +94,13 @@ class GraphRunner:
                 slots.append(places[value].make(buffer.dtype, buffer.shape))
             else:
                 slots.append(np.empty(physical_shape(buffer.shape, buffer.layout), buffer.dtype))
-        tripped = ready.program.launch(slots, run.seed)
+        try:
+            if probe:
+                tripped = probe.launch(segment, ready, slots)
+            else:
+                tripped = ready.program.launch(slots, run.seed)
+        except TaskFault as fault:
+            raise RunFault(fault, plan.tasks[fault.position].name) from fault
         run.tripped.extend(plan.tasks[position].name for position in tripped)
         for value in segment.outputs:
             buffer = plan.buffers[value]
@@ -94,7 +117,10 @@ class GraphRunner:
             results = self._run_control_flow(node, inputs, run)
         else:
             guard = NumpyGuard() if self._device.guard else None
-            results = evaluate(node, inputs, run.seed, observer=guard)
+            try:
+                results = evaluate(node, inputs, run.seed, observer=guard)
+            except GerundError as error:
+                raise RunFault(error, node.name) from error
             if guard and guard.tripped:
                 run.tripped.append(node.name)
         for value, array in zip(node.outputs, results, strict=False):
@@ -107,7 +133,9 @@ class GraphRunner:
             runner = self.subgraphs[graph]
             for value, array in zip(runner.graph.inputs, arrays, strict=True):
                 _check_type(node, value, array)
-            return runner.call(arrays, replace(run, seed=iteration_seed(run.seed, iteration)))
+            passes = run.iteration if node.op_type == "If" else (*run.iteration, iteration)
+            seed = iteration_seed(run.seed, iteration)
+            return runner.call(arrays, replace(run, seed=seed, iteration=passes))
 
         try:
             return run_control_flow(node, inputs, call)

@@ -1,0 +1,167 @@
+"""Takes statistics, copies and times from a run as it goes."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from gerund.graph import Array, Node, Value
+from gerund.ops.control import is_control_flow
+from gerund.plan.layouts import to_logical
+from gerund.plan.planner import Plan
+from gerund.plan.segments import Segment
+from gerund.plan.tasks import CopyTask, KernelTask, NodeTask
+from gerund.runtime.cache import ReadyPlan
+from gerund.runtime.debug.demand import Needs
+from gerund.runtime.debug.instrument import TappedProgram, TappedPrograms
+from gerund.runtime.debug.scope import Scope
+from gerund.runtime.debug.statistics import from_sums, measure
+from gerund.runtime.runner import GraphRunner, Run
+from gerund.wire.records import NO_TASK, Stats, TaskTime
+
+
+class Recorder:
+    """The probe for one run. It hands each call of a graph to `finished` as that call ends."""
+
+    def __init__(
+        self,
+        needs: Mapping[GraphRunner, tuple[Scope, Needs]],
+        programs: TappedPrograms,
+        finished: Callable[[Frame], None],
+    ) -> None:
+        self.programs, self.finished = programs, finished
+        self.started = time.monotonic()
+        # Task ids count on through segments and iterations.
+        self.task_count = 0
+        self.times: list[TaskTime] = []
+        # The calls that have not ended, outermost first.
+        self.open: list[Frame] = []
+        self._needs = needs
+
+    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> Frame:
+        scope, needs = self._needs.get(runner) or (None, Needs())
+        frame = Frame(self, scope, needs, run)
+        for value, array in arrays.items():
+            frame.keep(value, array)
+        self.open.append(frame)
+        return frame
+
+
+class Frame:
+    """What was captured from one call of one graph, by lowered value."""
+
+    def __init__(self, recorder: Recorder, scope: Scope | None, needs: Needs, run: Run) -> None:
+        self.scope, self.run = scope, run
+        self.arrays: dict[Value, Array] = {}
+        self.statistics: dict[Value, Stats] = {}
+        self.scratch: dict[str, Array] = {}
+        self.nbytes = 0
+        self.plans: list[Plan] = []
+        self._recorder, self._needs = recorder, needs
+        self._places: list[tuple[int, Mapping[str, tuple[int, int]]]] = []
+
+    def place(self, *names: str) -> tuple[int, int]:
+        """The task and stream id of the first of these operators that a task computes."""
+        for name in names:
+            for first_id, places in self._places:
+                if name in places:
+                    position, stream = places[name]
+                    return first_id + position, stream
+        return NO_TASK, NO_TASK
+
+    def keep(self, value: Value, array: Array) -> None:
+        if value in self._needs.copies:
+            self.arrays[value] = array.copy()
+            self.nbytes += array.nbytes
+        if value in self._needs.statistics:
+            self.statistics[value] = measure(array)
+            # Only the shape is left of it.
+            self.arrays.setdefault(value, np.broadcast_to(False, array.shape))
+
+    def launch(self, segment: Segment, ready: ReadyPlan, slots: Sequence[Array]) -> Sequence[int]:
+        plan, needs, recorder = ready.plan, self._needs, self._recorder
+        first_id = recorder.task_count
+        recorder.task_count += len(plan.tasks)
+        self.plans.append(plan)
+        if not (needs.statistics or needs.copies or needs.scratch or needs.timing):
+            return ready.program.launch(slots, self.run.seed)
+        program = recorder.programs.get(segment, ready, needs)
+        self._places.append((first_id, program.places))
+        for value in program.unwritten:
+            buffer = plan.buffers[value]
+            dense = buffer.data
+            if dense is None:
+                dense = slots[buffer.slot] if buffer.nbytes else np.empty(0, buffer.dtype)
+            self.keep(value, to_logical(dense, buffer.shape, buffer.layout))
+        sums = np.empty((len(program.measured), 6))
+        seconds = np.zeros((program.length, 2)) if needs.timing else None
+        tripped = program.launch(
+            [*slots, *sums, *self._make_room(program, plan)], self.run.seed, None, seconds
+        )
+        for values, row in zip(program.measured.values(), sums.tolist(), strict=True):
+            stats = from_sums(row, math.prod(plan.buffers[values[0]].shape))
+            self.statistics.update(dict.fromkeys(values, stats))
+        if seconds is not None:
+            self._note_times(plan, first_id, seconds[program.own_positions] - recorder.started)
+        return tripped
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        if value in self.arrays:
+            return self.arrays[value].shape
+        return next(plan.buffers[value].shape for plan in self.plans if value in plan.buffers)
+
+    def _make_room(self, program: TappedProgram, plan: Plan) -> list[Array]:
+        """The arrays that copy tasks fill. They are kept now, since a later task may fault."""
+        targets = []
+        for values in program.copied.values():
+            first = plan.buffers[values[0]]
+            targets.append(np.empty(math.prod(first.shape), first.dtype))
+            for value in values:
+                buffer = plan.buffers[value]
+                self.arrays[value] = to_logical(targets[-1], buffer.shape, buffer.layout)
+        for name, (_, buffer) in program.scratch.items():
+            targets.append(np.empty(buffer.nbytes, np.uint8))
+            self.scratch[name] = targets[-1]
+        self.nbytes += sum(target.nbytes for target in targets)
+        return targets
+
+    def _note_times(self, plan: Plan, first_id: int, seconds: Array) -> None:
+        for position, (task, span) in enumerate(zip(plan.tasks, seconds.tolist(), strict=True)):
+            if isinstance(task, NodeTask):
+                kernel = task.kernel.name if isinstance(task, KernelTask) else "numpy"
+                work = task.node.op_type, kernel, _operators(task.node)
+            elif isinstance(task, CopyTask):
+                work = "Copy", "copy", []
+            else:
+                continue
+            self._recorder.times.append(
+                TaskTime(first_id + position, task.stream, task.name, *work, *span)
+            )
+
+    def evaluated(self, node: Node, arrays: Mapping[Value, Array], started: float) -> None:
+        recorder = self._recorder
+        # The time of control flow is that of the tasks inside it.
+        if not is_control_flow(node):
+            task_id = recorder.task_count
+            recorder.task_count += 1
+            self._places.append((task_id, {node.name: (0, 0)}))
+            if self._needs.timing:
+                span = started - recorder.started, time.monotonic() - recorder.started
+                work = node.op_type, "numpy", [node.op_type]
+                recorder.times.append(TaskTime(task_id, 0, node.name, *work, *span))
+        for value in node.outputs:
+            if value in arrays:
+                self.keep(cast(Value, value), arrays[cast(Value, value)])
+
+    def leave(self) -> None:
+        self._recorder.open.pop()
+        if self.scope:
+            self._recorder.finished(self)
+
+
+def _operators(node: Node) -> list[str]:
+    return [inner.op_type for inner in (node.body.nodes() if node.body else [node])]

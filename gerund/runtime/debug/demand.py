@@ -1,0 +1,90 @@
+"""Joins what several watchers want, so that a tensor is captured once for all of them."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gerund.graph import Node, Value
+from gerund.runtime.debug.matching import Match
+from gerund.runtime.debug.scope import Scope, Site
+from gerund.wire.selection import Selection
+
+
+@dataclass(eq=False, slots=True)
+class Needs:
+    """What to capture from one lowered graph, in its own values."""
+
+    statistics: set[Value] = field(default_factory=set)
+    copies: set[Value] = field(default_factory=set)
+    # Tasks by name.
+    scratch: set[str] = field(default_factory=set)
+    timing: bool = False
+
+
+class Watcher(NamedTuple):
+    selection: Selection
+    matches: Mapping[Scope, Match]
+
+
+class Form(NamedTuple):
+    """How a watcher wants its records."""
+
+    arrays: bool
+    bins: int
+
+
+Audience = dict[Form, list[Hashable]]
+
+
+class Stop(NamedTuple):
+    """What to do at one imported node when a call's records are read out."""
+
+    node: Node
+    recompute: bool
+    sites: Mapping[Site, Audience]
+    # Values that no later stop reads.
+    finished: list[Value]
+
+
+class Demand:
+    """Everything that some watchers want of one scope."""
+
+    def __init__(self, scope: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
+        self.needs = Needs(timing=any(w.selection.profile for w in watchers.values()))
+        self.scratch: dict[str, Audience] = {}
+        wanted: dict[Node, dict[Site, Audience]] = {}
+        hidden: set[Node] = set()
+        for key, (selection, matches) in watchers.items():
+            form = Form(selection.data == "tensor", selection.histogram)
+            sites, scratch = matches.get(scope, ((), ()))
+            for name in scratch:
+                self.scratch.setdefault(name, {}).setdefault(form, []).append(key)
+            for site in sites:
+                audience = wanted.setdefault(site.node, {}).setdefault(site, {})
+                audience.setdefault(form, []).append(key)
+                if twin := scope.twins.get(site.value):
+                    self.needs.statistics.add(twin)
+                    if form.arrays or form.bins:
+                        self.needs.copies.add(twin)
+                elif site.value.producer:
+                    hidden.add(site.value.producer)
+        recomputed, stored = scope.ancestry(hidden)
+        self.needs.copies.update(scope.twins[value] for value in stored)
+        self.needs.scratch.update(self.scratch)
+        self.stops = [
+            Stop(node, node in recomputed, _inputs_first(wanted.get(node, {})), [])
+            for node in scope.nodes
+            if node in recomputed or node in wanted
+        ]
+        last = {value: stop for stop in self.stops for value in _touched(scope, stop)}
+        for value, stop in last.items():
+            if scope.is_hidden(value):
+                stop.finished.append(value)
+
+
+def _inputs_first(sites: Mapping[Site, Audience]) -> dict[Site, Audience]:
+    return {site: sites[site] for site in sorted(sites, key=lambda s: (s.io, s.position))}
+
+
+def _touched(scope: Scope, stop: Stop) -> Iterable[Value]:
+    return filter(None, (*scope.operands(stop.node), *stop.node.outputs))

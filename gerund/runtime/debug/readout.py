@@ -1,0 +1,143 @@
+"""Makes records of a captured call, recomputing the values that it never stored."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from gerund.errors import GerundError
+from gerund.graph import Array, DType, Node, Value
+from gerund.graph.dtypes import HALF_TYPES
+from gerund.ops import evaluate
+from gerund.runtime.debug.capture import Frame
+from gerund.runtime.debug.demand import Audience, Demand
+from gerund.runtime.debug.scope import Scope, Site
+from gerund.runtime.debug.statistics import measure, with_histogram
+from gerund.wire.records import Record, Stats
+
+
+class Delivery(NamedTuple):
+    """A record and who wants it. None is a record that could not be recomputed."""
+
+    record: Record | None
+    watchers: Sequence[Hashable]
+
+
+class Replay:
+    """Imported values in one call: as the call stored them, or else recomputed from those.
+
+    Recomputed float16 is held in float32, as it is inside a fused task.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.scope = frame, cast(Scope, frame.scope)
+        self.hidden: dict[Value, Array] = {}
+
+    def array(self, value: Value) -> Array:
+        if twin := self.scope.twins.get(value):
+            return self.frame.arrays[twin] if twin.constant is None else twin.constant
+        return self.hidden[value] if value.constant is None else value.constant
+
+    def compute(self, node: Node) -> list[Array | None]:
+        """The node's outputs, not rounded. Those that the call did not store are kept."""
+        operands = [value and self.array(value) for value in self.scope.operands(node)]
+        results = evaluate(node, operands, self.frame.run.seed, wide=True)
+        for value, result in zip(node.outputs, results, strict=True):
+            if value and result is not None and self.scope.is_hidden(value):
+                self.hidden[value] = result
+        return results
+
+    def record(self, site: Site, array: Array | None = None) -> Record:
+        """The site's record with that array, which is then taken to be recomputed."""
+        twin = self.scope.twins.get(site.value)
+        made_by = twin.producer.name if site.io == "output" and twin and twin.producer else ""
+        task_id, stream_id = self.frame.place(made_by, site.node.name)
+        record = Record(
+            "tensor",
+            op_name=site.node.name,
+            op_type=site.node.op_type,
+            tensor_name=site.name,
+            io=site.io,
+            index=site.position,
+            task_id=task_id,
+            stream_id=stream_id,
+            iteration=self.frame.run.iteration,
+        )
+        if array is None and twin in self.frame.statistics:
+            twin = cast(Value, twin)
+            record.stats, record.array = self.frame.statistics[twin], self.frame.arrays.get(twin)
+            record.shape, record.dtype = self.frame.shape(twin), cast(DType, twin.dtype).name
+            return record
+        record.recomputed = array is not None or self.scope.is_hidden(site.value)
+        array = self.array(site.value) if array is None else array
+        return holding(record, _as_declared(array, site.value))
+
+
+def holding(record: Record, array: Array) -> Record:
+    record.array, record.stats = array, measure(array)
+    record.shape, record.dtype = array.shape, array.dtype.name
+    return record
+
+
+def rounded(array: Array, value: Value) -> Array:
+    """As a task would store it."""
+    if value.dtype not in HALF_TYPES:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(cast(DType, value.dtype), copy=False)
+
+
+def _as_declared(array: Array, value: Value) -> Array:
+    """In the value's type, unless that would show an Inf which the run did not have."""
+    narrow = rounded(array, value)
+    return array if narrow is not array and (np.isinf(narrow) != np.isinf(array)).any() else narrow
+
+
+def read_out(frame: Frame, demand: Demand) -> Iterator[Delivery]:
+    """In the imported graph's order."""
+    replay = Replay(frame)
+    scope = replay.scope
+    lost: set[Value | None] = set()
+    for node, recompute, sites, finished in demand.stops:
+        if recompute and not _try_computing(replay, node, lost):
+            lost.update(value for value in node.outputs if value and scope.is_hidden(value))
+        for site, audience in sites.items():
+            yield from _deliver(None if site.value in lost else replay.record(site), audience)
+        for value in finished:
+            replay.hidden.pop(value, None)
+    for name, array in frame.scratch.items():
+        task_id, stream_id = frame.place(name)
+        record = Record(
+            "tensor",
+            op_name=name,
+            op_type=scope.tasks[name].op_type,
+            tensor_name=f"{name}:scratch",
+            io="buffer",
+            task_id=task_id,
+            stream_id=stream_id,
+            iteration=frame.run.iteration,
+        )
+        yield from _deliver(holding(record, array), demand.scratch[name])
+
+
+def _try_computing(replay: Replay, node: Node, lost: set[Value | None]) -> bool:
+    # A node that passes removed as dead was never run on these inputs, and may fail on them.
+    if not lost.isdisjoint(replay.scope.operands(node)):
+        return False
+    try:
+        replay.compute(node)
+    except (GerundError, MemoryError):
+        return False
+    return True
+
+
+def _deliver(record: Record | None, audience: Audience) -> Iterator[Delivery]:
+    for form, watchers in audience.items():
+        shown = record
+        if record and (form.bins or (record.array is not None and not form.arrays)):
+            stats, array = cast(Stats, record.stats), cast(Array, record.array)
+            if form.bins:
+                stats = with_histogram(stats, array, form.bins)
+            shown = replace(record, stats=stats, array=array if form.arrays else None)
+        yield Delivery(shown, watchers)

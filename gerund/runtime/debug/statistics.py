@@ -1,0 +1,54 @@
+"""A tensor's statistics: from a statistics task's six numbers, or with numpy."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gerund.graph import Array
+from gerund.wire.records import Stats
+
+
+def from_sums(sums: Sequence[float], size: int) -> Stats:
+    low, high, total, squares, nans, infs = sums
+    finite = size - nans - infs
+    if not finite:
+        return Stats(math.nan, math.nan, math.nan, 0.0, int(nans), int(infs))
+    return Stats(low, high, total / finite, math.sqrt(squares), int(nans), int(infs))
+
+
+def measure(array: Array) -> Stats:
+    """Complex numbers count by their magnitude."""
+    values = _real_elements(array)
+    with np.errstate(all="ignore"):
+        finite = _finite(values)
+        nans = int(np.isnan(values).sum()) if finite.size < values.size else 0
+        sums = (
+            float(finite.min(initial=np.inf)),
+            float(finite.max(initial=-np.inf)),
+            float(finite.sum(dtype=np.float64)),
+            float(np.einsum("i,i", finite, finite, dtype=np.float64)),
+        )
+    return from_sums((*sums, nans, values.size - finite.size - nans), values.size)
+
+
+def with_histogram(stats: Stats, array: Array, bins: int) -> Stats:
+    finite = _finite(_real_elements(array)).astype(np.float64)
+    # Halved, since the width of a float64 range may itself overflow.
+    width = stats.max / 2 - stats.min / 2
+    places = (finite / 2 - stats.min / 2) / width * bins if width > 0 else np.zeros(finite.size)
+    counts = np.bincount(places.astype(np.intp).clip(0, bins - 1), minlength=bins)
+    return replace(stats, histogram=counts.tolist())
+
+
+def _real_elements(array: Array) -> Array:
+    values = np.abs(array.ravel("K")) if array.dtype.kind == "c" else array.ravel("K")
+    if values.dtype in (np.float32, np.float64):
+        return values
+    return values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+
+
+def _finite(values: Array) -> Array:
+    keep = np.isfinite(values)
+    return values if keep.all() else values[keep]

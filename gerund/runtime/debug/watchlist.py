@@ -1,0 +1,93 @@
+"""Who watches a loaded model, and what."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
+
+from gerund.graph import Array
+from gerund.plan.tasks import KernelTask
+from gerund.runtime.debug.capture import Frame, Recorder
+from gerund.runtime.debug.demand import Demand, Watcher
+from gerund.runtime.debug.instrument import TappedPrograms
+from gerund.runtime.debug.matching import match
+from gerund.runtime.debug.readout import Delivery, read_out
+from gerund.runtime.debug.scope import Scope
+from gerund.runtime.model import LoadedModel
+from gerund.wire.records import Record
+from gerund.wire.selection import Selection
+
+# Watchers that skip steps come together in many ways.
+_MOST_GROUPS = 32
+
+
+class Group:
+    """The watchers of one step."""
+
+    def __init__(self, root: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
+        self._demands = {scope: Demand(scope, watchers) for scope in root.family()}
+        self.needs = {scope.runner: (scope, d.needs) for scope, d in self._demands.items()}
+
+    def read_out(self, frame: Frame) -> Iterator[Delivery]:
+        assert frame.scope
+        return read_out(frame, self._demands[frame.scope])
+
+
+class Watchlist:
+    """For the one thread that runs the model."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.model = model
+        self.programs = TappedPrograms(model.device.driver)
+        self._watchers: dict[Hashable, Watcher] = {}
+        self._groups: dict[tuple[Hashable, ...], Group] = {}
+
+    @cached_property
+    def scope(self) -> Scope:
+        return Scope.of_model(self.model.compiled.source, self.model.runner)
+
+    def add(self, key: Hashable, selection: Selection, *, strict: bool = True) -> None:
+        matches = {} if selection.profile else match(self.scope, selection, strict=strict)
+        self.remove(key)
+        self._watchers[key] = Watcher(selection, matches)
+
+    def remove(self, key: Hashable) -> None:
+        if self._watchers.pop(key, None):
+            self._groups.clear()
+            self.programs.clear()
+
+    def group(self, keys: Iterable[Hashable]) -> Group:
+        members = tuple(keys)
+        if members not in self._groups:
+            if len(self._groups) >= _MOST_GROUPS:
+                del self._groups[next(iter(self._groups))]
+            self._groups[members] = Group(self.scope, {k: self._watchers[k] for k in members})
+        return self._groups[members]
+
+    def recorder(self, group: Group, finished: Callable[[Frame], None]) -> Recorder:
+        return Recorder(group.needs, self.programs, finished)
+
+    def covers(self, key: Hashable, op_name: str) -> bool:
+        matches = self._watchers[key].matches.values()
+        return any(site.node.name == op_name for found in matches for site in found.sites)
+
+    def count(self, key: Hashable, frame: Frame) -> int:
+        """How many records the watcher gets from this call, whether it was captured or not."""
+        assert frame.scope
+        sites, scratch = self._watchers[key].matches.get(frame.scope, ((), ()))
+        tasks = (task for plan in frame.plans for task in plan.tasks) if scratch else ()
+        buffers = (t for t in tasks if isinstance(t, KernelTask) and t.scratch)
+        return len(sites) + sum(task.name in scratch for task in buffers)
+
+
+def dump_run(
+    model: LoadedModel, inputs: Mapping[str, Array], selection: Selection, seed: int = 0
+) -> Iterator[Record]:
+    """Run the model once in this process. Hidden values are recomputed as they are asked for."""
+    watchlist = Watchlist(model)
+    watchlist.add(None, selection)
+    group = watchlist.group([None])
+    frames: list[Frame] = []
+    try:
+        model.run(inputs, seed=seed, probe=watchlist.recorder(group, frames.append))
+    finally:
+        watchlist.remove(None)
+    return (record for frame in frames for record, _ in group.read_out(frame) if record)

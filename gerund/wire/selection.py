@@ -1,0 +1,113 @@
+"""What a subscriber asks for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+from gerund.errors import Code, GerundError
+
+MODES = ("input", "output", "all")
+DATA = ("stats", "tensor")
+MOST_PATTERNS = 4096
+LONGEST_PATTERN = 4096
+MOST_BINS = 4096
+
+
+class Steps:
+    """Step numbers and inclusive ranges, written as `0|5|10-20`."""
+
+    def __init__(self, text: str) -> None:
+        self._ranges = []
+        for part in text.split("|", MOST_PATTERNS):
+            found = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
+            if not found or int(found[1]) > int(found[2] or found[1]):
+                raise _invalid(
+                    f"steps must be numbers or rising ranges such as '0|5|10-20', not {part!r:.60}"
+                )
+            self._ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+        self.last = max(span[-1] for span in self._ranges)
+
+    def __contains__(self, step: int) -> bool:
+        return any(step in span for span in self._ranges)
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """A tensor is selected if any of `ops`, `types` and `tensors` matches it.
+
+    With none of them, it is every value that a task writes to memory.
+    """
+
+    ops: Sequence[str] = ()
+    types: Sequence[str] = ()
+    tensors: Sequence[str] = ()
+    mode: str = "output"
+    data: str = "stats"
+    steps: str | None = None
+    # One step in this many.
+    every: int = 1
+    # The number of bins; 0 for no histogram.
+    histogram: int = 0
+    # Also the scratch memory of the selected operators' tasks.
+    buffers: bool = False
+    lossless: bool = False
+    # Overflow records only.
+    overflow: bool = False
+    # The time that each task took, in place of tensors.
+    profile: bool = False
+    # A smaller queue than the daemon's limit.
+    queue_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("ops", "types", "tensors"):
+            object.__setattr__(self, name, _patterns(name, getattr(self, name)))
+        for name, choices in (("mode", MODES), ("data", DATA)):
+            if (value := getattr(self, name)) not in choices:
+                raise _invalid(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+        _check_number("every", self.every, 1, 2**62)
+        _check_number("histogram", self.histogram, 0, MOST_BINS)
+        if self.queue_bytes is not None:
+            _check_number("queue_bytes", self.queue_bytes, 1, 2**62)
+        for name in ("buffers", "lossless", "overflow", "profile"):
+            if not isinstance(getattr(self, name), bool):
+                raise _invalid(f"{name} must be true or false")
+        if self.steps is not None:
+            if not isinstance(self.steps, str):
+                raise _invalid("steps must be a string such as '0|5|10-20'")
+            Steps(self.steps)
+        if self.overflow and self.profile:
+            raise _invalid("overflow and profile need a subscription each")
+
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.ops or self.types or self.tensors)
+
+    def to_wire(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_wire(cls, message: Mapping[str, Any]) -> Self:
+        known = (field.name for field in fields(cls))
+        return cls(**{name: message[name] for name in known if message.get(name) is not None})
+
+
+def _patterns(name: str, given: object) -> tuple[str, ...]:
+    patterns = (given,) if isinstance(given, str) else given or ()
+    if not isinstance(patterns, list | tuple | set) or not all(
+        isinstance(pattern, str) for pattern in patterns
+    ):
+        raise _invalid(f"{name} must be a list of strings")
+    if len(patterns) > MOST_PATTERNS or any(len(p) > LONGEST_PATTERN for p in patterns):
+        raise _invalid(f"{name} takes {MOST_PATTERNS} patterns of {LONGEST_PATTERN} characters")
+    return tuple(patterns)
+
+
+def _check_number(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        limit = f"from {least} to {most}" if most < 2**62 else f"of at least {least}"
+        raise _invalid(f"{name} must be a whole number {limit}, not {value!r:.60}")
+
+
+def _invalid(message: str) -> GerundError:
+    return GerundError(Code.INVALID_ARGUMENT, message)
