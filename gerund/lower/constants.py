@@ -3,8 +3,11 @@
 import contextlib
 import math
 
+import numpy as np
+
 from gerund.errors import GerundError
-from gerund.graph import Graph, Node, is_static
+from gerund.graph import Array, Graph, Node, Value, is_static
+from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.ops import evaluate, find_operator
 
 # A result may be this many times its inputs, as when int4 weights become float32. What grows
@@ -19,10 +22,19 @@ def derive_constants(graph: Graph) -> None:
             # A node that fails stays, and is reported by the run that reaches it.
             with contextlib.suppress(GerundError):
                 results = evaluate(node, [value and value.constant for value in node.inputs])
+                # So does an overflow, for the guard to name.
+                if any(map(_would_trip_guard, node.outputs, results)):
+                    continue
                 graph.remove(node)
                 for value, result in zip(node.outputs, results, strict=True):
                     if value and result is not None:
                         value.constant = result if result.flags.c_contiguous else result.copy()
+
+
+def _would_trip_guard(value: Value | None, result: Array | None) -> bool:
+    if value is None or result is None or value.dtype not in FLOAT_TYPES:
+        return False
+    return not (result < np.inf if value.masked else np.isfinite(result)).all()
 
 
 def _is_derivable(node: Node) -> bool:
@@ -45,5 +57,6 @@ def _is_read_in_place(node: Node) -> bool:
     return (
         node.op_type == "Transpose"
         and node.output.rank == 2
-        and all(user.op_type in ("MatMul", "Gemm") for user in node.output.consumers)
+        and [(user.op_type, index) for user, index in node.output.uses]
+        in ([("MatMul", 1)], [("Gemm", 1)])
     )

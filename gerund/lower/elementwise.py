@@ -57,6 +57,14 @@ def epilogues(fuser: Fuser, value: Value) -> Iterator[list[Node]]:
     return (chain[:end] for end in reversed(ends))
 
 
+def prologue(fuser: Fuser, value: Value, readers: Sequence[Node]) -> list[Node]:
+    """The elementwise nodes that make a value which only `readers` need, in dependency order."""
+    node = value.producer
+    if node is None or _is_needed_outside(fuser, value, readers) or not _can_join(fuser, node):
+        return []
+    return _group_ending_at(fuser, node)
+
+
 def _waits_for(value: Value, nodes: Sequence[Node]) -> bool:
     """Whether the value comes from one of `nodes` by way of a few elementwise steps."""
     pending = [value]

@@ -1,9 +1,15 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
+from gerund.lower.attention import fuse_attention
+from gerund.lower.constants import derive_constants
+from gerund.lower.convolution import fuse_convolutions
 from gerund.lower.elementwise import fuse_elementwise
 from gerund.lower.fusion import Fuser
+from gerund.lower.layout import lay_out
 from gerund.lower.masks import mark_masks
+from gerund.lower.normalization import fuse_normalizations
+from gerund.lower.products import fuse_products
 from gerund.lower.target import Target
 
 
@@ -14,6 +20,13 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     """
     graph = graph.copy()
     mark_masks(graph)
+    if fuse:
+        derive_constants(graph)
     fuser = Fuser(graph, target, merging=fuse)
+    fuse_convolutions(fuser)
+    fuse_attention(fuser)
+    fuse_products(fuser)
+    fuse_normalizations(fuser)
     fuse_elementwise(fuser)
+    lay_out(graph, target)
     return graph

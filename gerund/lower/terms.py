@@ -8,7 +8,8 @@ from types import MappingProxyType
 import numpy as np
 
 from gerund.graph import DType, Node, Value
-from gerund.graph.dtypes import FLOAT_TYPES
+from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
+from gerund.lower.activations import recognise, small_power, without_dead_terms
 from gerund.lower.expression import CONSTANT, OPERAND, RESULT, Check, Expression, Term, check_for
 
 _WITHOUT_PARAMETERS = (
@@ -41,10 +42,13 @@ _DEFAULTS: Mapping[str, Mapping[str, float | int | str]] = MappingProxyType(
 _PASS_ON = frozenset(
     {"Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Neg", "Round", "Sqrt", "Sub"}
 )
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def is_elementwise(node: Node) -> bool:
     """Whether an `Expression` can stand for the node."""
+    if node.op_type in _QUANTISERS and not node.domain:
+        return _is_per_tensor(node)
     return (
         not node.domain
         and node.op_type in _DEFAULTS
@@ -55,21 +59,40 @@ def is_elementwise(node: Node) -> bool:
     )
 
 
+def _is_per_tensor(node: Node) -> bool:
+    """Whether a quantiser goes between float32 and small integers with a single scale."""
+    real, whole = (node.input(0), node.output)[:: 1 if node.op_type == "QuantizeLinear" else -1]
+    return (
+        real.dtype == node.input(1).dtype == FLOAT32
+        and whole.dtype in (np.int8, np.uint8, np.int16, np.uint16)
+        and all(value.shape in ((), (1,)) for value in node.inputs[1:] if value)
+        and bool(node.input(0).rank)
+        and not (node.attrs.get("block_size") or node.attrs.get("precision"))
+    )
+
+
 def build_expression(
-    nodes: Sequence[Node], inputs: list[Value], result: Value | None = None
+    nodes: Sequence[Node],
+    inputs: list[Value],
+    result: Value | None = None,
+    *,
+    output: Value | None = None,
 ) -> Expression:
     """What `nodes`, in dependency order, compute. Operands that `inputs` lacks are appended to it.
 
-    For an epilogue, `result` is the producer's output, and `nodes` may be empty.
+    For an epilogue, `result` is the producer's output. With no nodes, the expression is just
+    that, or else the operand `output`.
     """
     builder = _Builder(inputs)
     if result:
         builder.define(result, builder.add(Term(RESULT, _dtype(result))))
     for node in nodes:
         builder.define(node.output, builder.apply(node))
-    output = nodes[-1].output if nodes else result
+    output = nodes[-1].output if nodes else result or output
     assert output is not None
-    return _place_checks(builder.terms, builder.checks, check_for(output))
+    builder.read(output)
+    terms, kept = without_dead_terms(builder.terms)
+    return _place_checks(terms, [builder.checks[position] for position in kept], check_for(output))
 
 
 class _Builder:
@@ -81,7 +104,11 @@ class _Builder:
         self._positions: dict[Value, int] = {}
 
     def add(self, term: Term, check: Check = Check.NONE) -> int:
-        self.terms.append(term)
+        if power := small_power(self.terms, term):
+            base = term.args[0]
+            rest = base if power == 2 else self.add(Term("Mul", term.dtype, (base, base)))
+            term = Term("Mul", term.dtype, (rest, base))
+        self.terms.append(recognise(self.terms, term))
         self.checks.append(check)
         return len(self.terms) - 1
 
@@ -107,6 +134,8 @@ class _Builder:
         if op == "Clip":
             return self._clip(node, dtype)
         args = tuple(self.read(value) for value in node.inputs if value)
+        if op in _QUANTISERS:
+            return (self._quantise if op == "QuantizeLinear" else self._dequantise)(dtype, *args)
         if op not in ("Min", "Max", "Sum", "Mean"):
             params = tuple((key, node.attrs.get(key, x)) for key, x in _DEFAULTS[op].items())
             return self.add(Term(op, dtype, args, params))
@@ -126,6 +155,27 @@ class _Builder:
                     limit = self.constant(node.attrs[attribute], dtype)
                 position = self.add(Term(op, dtype, (position, limit)))
         return self._copy(position) if position == unclipped else position
+
+    def _quantise(self, dtype: DType, x: int, scale: int, zero: int | None = None) -> int:
+        total = self._real("Round", self._real("Div", x, scale))
+        if zero is not None:
+            total = self._real("Add", total, self._cast(zero, FLOAT32))
+        self.checks[total] = Check.FINITE
+        limits = np.iinfo(dtype)
+        total = self._real("Max", total, self.constant(limits.min, FLOAT32))
+        return self._cast(self._real("Min", total, self.constant(limits.max, FLOAT32)), dtype)
+
+    def _dequantise(self, dtype: DType, x: int, scale: int, zero: int | None = None) -> int:
+        total = self._cast(x, dtype)
+        if zero is not None:
+            total = self._real("Sub", total, self._cast(zero, dtype))
+        return self._real("Mul", total, scale)
+
+    def _real(self, op: str, *args: int) -> int:
+        return self.add(Term(op, FLOAT32, args))
+
+    def _cast(self, position: int, dtype: DType) -> int:
+        return self.add(Term("Cast", dtype, (position,), (("saturate", 1),)))
 
     def _copy(self, position: int) -> int:
         return self.add(Term("Max", self.terms[position].dtype, (position, position)))

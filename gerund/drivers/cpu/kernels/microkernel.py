@@ -7,7 +7,8 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Code, Pointer, Val, fma
 from gerund.drivers.cpu.machine import Machine
-from gerund.graph import Array
+from gerund.graph import Array, DType
+from gerund.graph.dtypes import FLOAT32
 
 # Six rows keep both FMA pipes busy, and their addresses still fit in registers.
 TILE_ROWS = 6
@@ -43,19 +44,28 @@ class Prefetch(NamedTuple):
 
 
 class RegisterTile:
-    """`rows` by `vectors` float32 accumulators, which start at zero."""
+    """`rows` by `vectors` accumulators, which start at zero."""
 
-    def __init__(self, k: Code, rows: int, vectors: int = 0) -> None:
+    def __init__(
+        self,
+        k: Code,
+        rows: int,
+        vectors: int = 0,
+        dtype: DType = FLOAT32,
+        multiply_add: Callable[[Val, Val, Val], Val] = fma,
+    ) -> None:
         self._k = k
+        self._multiply_add = multiply_add
         self.vectors = vectors or tile_vectors(k.machine)
-        self.sums = [[k.variable(k.zeros()) for _ in range(self.vectors)] for _ in range(rows)]
+        zeros = k.zeros(dtype=dtype)
+        self.sums = [[k.variable(zeros) for _ in range(self.vectors)] for _ in range(rows)]
 
     def update(self, left: Callable[[int], Val], right: Sequence[Val]) -> None:
         """Add one outer product: the scalar `left(row)` times each vector of `right`."""
         for row, sums in enumerate(self.sums):
             scalar = left(row).splat(self._k.lanes)
             for total, vector in zip(sums, right, strict=True):
-                total.value = fma(scalar, vector, total.value)
+                total.value = self._multiply_add(scalar, vector, total.value)
 
     def accumulate(
         self,

@@ -1,0 +1,155 @@
+"""Softmax and LogSoftmax along any axis."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gerund.drivers.cpu import maths
+from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, reduce, select
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF, is_row_major
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import DType, Node
+from gerund.graph.dtypes import FLOAT32
+from gerund.ops.operator import dtype_of
+
+OP_TYPES = frozenset({"LogSoftmax", "Softmax"})
+
+
+def keep_scores(k: TileCode, row: Pointer, count: Val, score: Callable[[Val, Lanes], Val]) -> Val:
+    """Store a row of scores, filled up to whole vectors with -inf, and return the largest."""
+    largest = k.variable(k.constant(-math.inf, FLOAT32, k.lanes))
+    for i, lanes in k.vectors(0, count):
+        value = score(i, lanes)
+        if isinstance(lanes, Partial):
+            value = select(lanes.mask, value, -math.inf)
+        row.store(i, value)
+        largest.value = largest.value.at_least(value)
+    return reduce(largest.value, Val.at_least)
+
+
+def exponentiate(k: TileCode, row: Pointer, count: Val, largest: Val, *, keep: bool = True) -> Val:
+    """Turn kept scores into `exp(score - largest)`, and return their sum.
+
+    The sum is NaN if a score is NaN or +inf, or if all are -inf.
+    """
+    total = k.variable(k.zeros())
+    for i in k.range(0, count, k.lanes):
+        weight = maths.exp_nonpositive(row.load(i, k.lanes) - largest)
+        total.value += weight
+        if keep:
+            row.store(i, weight)
+    return reduce(total.value, operator.add)
+
+
+@dataclass(frozen=True)
+class _SoftmaxSpec:
+    dtype: DType
+    logarithm: bool
+    masked: bool
+
+
+@dataclass(frozen=True)
+class SoftmaxRows(_SoftmaxSpec):
+    """Over the innermost axis."""
+
+    def emit(self, k: TileCode) -> None:
+        x, y, kept = k.pointer(self.dtype), k.pointer(self.dtype), k.thread_scratch(FLOAT32)
+        rows, per_tile, length = k.integers(3)
+        for row in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(rows)):
+            self._row(k, x + row * length, y + row * length, kept, length)
+
+    def _row(self, k: TileCode, x: Pointer, y: Pointer, kept: Pointer, length: Val) -> None:
+        def score(i: Val, lanes: Lanes) -> Val:
+            value = x.load(i, lanes)
+            if not self.masked:
+                k.note(value)
+            return value
+
+        largest = keep_scores(k, kept, length, score)
+        total = exponentiate(k, kept, length, largest, keep=not self.logarithm)
+        k.note(total)
+        scale = maths.log(total) if self.logarithm else 1 / total
+        for i, lanes in k.vectors(0, length):
+            value = kept.load(i, k.lanes)
+            if self.logarithm:
+                k.store_noted(y, i, value - largest - scale, lanes, masked=self.masked)
+            else:
+                y.store(i, value * scale, lanes)
+
+
+@dataclass(frozen=True)
+class SoftmaxColumns(_SoftmaxSpec):
+    """Over an outer axis, for a vector of inner positions at a time."""
+
+    def emit(self, k: TileCode) -> None:
+        x, y = k.pointer(self.dtype), k.pointer(self.dtype)
+        count, per_tile, length, inner = k.integers(4)
+        vectors = inner.ceil_div(k.lanes)
+        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
+            outer, vector = divmod(position, vectors)
+            start, left = outer * length * inner + vector * k.lanes, inner - vector * k.lanes
+            with k.when(left >= k.lanes):
+                self._columns(k, x + start, y + start, length, inner, k.lanes)
+            with k.otherwise():
+                self._columns(k, x + start, y + start, length, inner, k.first(left))
+
+    def _columns(
+        self, k: TileCode, x: Pointer, y: Pointer, length: Val, stride: Val, lanes: Lanes
+    ) -> None:
+        largest, total = k.variable(x.load(0, lanes)), k.variable(k.zeros())
+        for i in k.range(length):
+            value = x.load(i * stride, lanes)
+            k.note(value, masked=self.masked)
+            largest.value = largest.value.at_least(value)
+        for i in k.range(length):
+            total.value += maths.exp_nonpositive(x.load(i * stride, lanes) - largest.value)
+        scale = maths.log(total.value) if self.logarithm else 1 / total.value
+        for i in k.range(length):
+            value = x.load(i * stride, lanes) - largest.value
+            result = value - scale if self.logarithm else maths.exp_nonpositive(value) * scale
+            k.store_noted(y, i * stride, result, lanes, masked=self.masked)
+
+
+class Softmax:
+    name = "softmax"
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self._context = context
+        # Before opset 13, the operator covers all the axes from its own on.
+        self._flattens = node.opset < 13
+        self._axis = node.attrs.get("axis", 1 if self._flattens else -1)
+        settings = (dtype_of(node), node.op_type == "LogSoftmax", node.input(0).masked)
+        self._rows = context.compile(SoftmaxRows(*settings))
+        is_innermost = self._flattens or self._axis in (-1, (node.input(0).rank or 0) - 1)
+        self._columns = 0 if is_innermost else context.compile(SoftmaxColumns(*settings))
+
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
+        shape, lanes = inputs[0], self._context.machine.lanes
+        if not shape:
+            return None
+        axis = self._axis % len(shape)
+        outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        buffers = (Ref.input(0), Ref.output())
+        if self._flattens or inner == 1:
+            length *= inner
+            tiles, per_tile = self._context.split(outer, 4 * length + 32)
+            phase = Phase(self._rows, tiles, buffers, (outer, per_tile, length))
+            return CpuLaunch([phase], 0, (length + lanes) * 4)
+        count = outer * -(-inner // lanes)
+        tiles, per_tile = self._context.split(count, 6 * length * lanes)
+        return CpuLaunch([Phase(self._columns, tiles, buffers, (count, per_tile, length, inner))])
+
+
+def supports(node: Node) -> bool:
+    return (
+        node.op_type in OP_TYPES
+        and not node.domain
+        and dtype_of(node) in SINGLE_OR_HALF
+        and is_row_major(node)
+    )
+
+
+def prepare(node: Node, context: Context) -> Softmax:
+    return Softmax(node, context)

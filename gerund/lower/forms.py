@@ -1,0 +1,68 @@
+"""What the fused nodes of transformers amount to, as data for drivers."""
+
+from dataclasses import dataclass
+
+from gerund.lower.expression import Expression
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """`epilogue(A @ B)` as MatMul broadcasts it, where A and B are inputs 0 and 1.
+
+    The output may regroup the product's leading axes. A node with several outputs is that many
+    products of the same A, with inputs of equal shapes: its inputs are theirs, one after another.
+    """
+
+    epilogue: Expression
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class IntegerProduct:
+    """As `Product`, for MatMulInteger. The zero points are positions among the inputs."""
+
+    epilogue: Expression
+    a_zero_point: int | None
+    b_zero_point: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """Where an operand of attention has its [batch..., position, feature] axes."""
+
+    # Transposing the operand by this gives that order.
+    axes: tuple[int, ...]
+    # How many query heads in a row share each of its heads.
+    group: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """`softmax(scores(Q @ K.T)) @ V` over inputs 0 to 2, of rank 2 to 4.
+
+    Features lie innermost in the query, the value and the output; in the key, positions may.
+    """
+
+    query: Heads
+    key: Heads
+    value: Heads
+    output: Heads
+    # Its output is not rounded.
+    scores: Expression
+    # A row of weights that is NaN, as when all of it is masked, counts as zeros.
+    zero_nan_rows: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Normalization:
+    """`epilogue(x / sqrt(mean(x * x) + epsilon))` over the last `axes` axes.
+
+    x is the unrounded `prologue`, less its mean if `centred`.
+    """
+
+    prologue: Expression
+    epilogue: Expression
+    axes: int
+    epsilon: float
+    centred: bool
