@@ -1,5 +1,6 @@
 """The kernel families for convolution, pooling and resizing."""
 
 from gerund.drivers.cpu.kernel import Family
+from gerund.drivers.cpu.kernels.spatial import convolution, pooling
 
-FAMILIES: tuple[Family, ...] = ()
+FAMILIES: tuple[Family, ...] = (convolution, pooling)

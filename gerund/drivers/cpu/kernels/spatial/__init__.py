@@ -1,0 +1,1 @@
+"""Kernels over images: convolution, pooling and resizing, mostly on channels-last tensors."""

@@ -1,0 +1,223 @@
+"""Any convolution as a matrix product, of the windows of a block of pixels with the filters."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gerund.drivers.cpu.dsl import select
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernels.microkernel import UNROLL, pack_panels, panel_width
+from gerund.drivers.cpu.kernels.spatial.filters import Filters
+from gerund.drivers.cpu.kernels.spatial.patches import Axis, Patches, element_steps, window_runs
+from gerund.drivers.cpu.kernels.spatial.product import (
+    LINE_FLOATS,
+    Rows,
+    RowTiles,
+    Share,
+    Shares,
+    ceil_div,
+    multiply_tile,
+    round_up,
+)
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import Array, DType
+from gerund.graph.dtypes import FLOAT32, INT64
+from gerund.ops.windows import Window
+from gerund.plan.tasks import Sizes
+
+# The part of a panel that stays in L1 while a block's rows pass it, in floats.
+_PANEL_FLOATS = 4096
+# A block's windows should stay in L2, but lower blocks would stream the weights too often.
+_BLOCK_FLOATS = 32 * 1024
+_BLOCK_ROWS = (54, 96)
+
+
+@dataclass(frozen=True)
+class WindowProduct:
+    image: DType
+    rank: int
+    epilogue: Epilogue
+
+    def emit(self, k: TileCode) -> None:
+        width = panel_width(k.machine)
+        image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
+        share, patches, results = Share(k), Patches(k, image, self.rank), Results(k, self.epilogue)
+        channels, filters, output_step, depth, depth_step, stride, in_place = k.integers(7)
+        sums = k.thread_scratch(FLOAT32)
+        windows = sums + share.block_rows * width
+        outputs = (windows + select(in_place != 0, 0, share.block_rows * stride)).view(INT64)
+
+        with k.when(share.is_new & (in_place == 0)):
+            patches.gather(
+                share.first_row,
+                share.rows,
+                share.group * channels,
+                Rows(windows, stride),
+                outputs,
+                outputs + share.block_rows,
+            )
+        with k.when(share.is_new & (in_place != 0)):
+            for row in k.range(share.rows):
+                outputs[row] = (share.first_row + row) * output_step
+        pixels = image.view(FLOAT32) + (share.first_row * stride + share.group * channels)
+        left = Rows(pixels.where(in_place != 0, windows), stride)
+
+        tiles = RowTiles(k, share.rows)
+        # While a piece of a panel is in use, each row tile fetches its part of the next one.
+        pace = k.index(width * FLOAT32.itemsize).ceil_div(tiles.count)
+        for panel in k.range(share.first_panel, share.end_panel):
+            number = share.group * share.panels + panel
+            channel = share.group * filters + panel * width
+            for start in k.range(0, depth.at_least(1), depth_step):
+                length = depth_step.at_most(depth - start)
+                piece = weights + (number * depth + start) * width
+                is_first, is_last = start == 0, start + length == depth
+                for tile, row, height in tiles:
+                    with k.when(is_last):
+                        for i in k.range(row, row + height):
+                            results.prefetch(outputs[i] + channel, width)
+                    partial = sums + row * width
+                    initial = (bias + number * width).where(is_first, partial)
+                    ahead = (piece + length * width).view(np.uint8) + tile * length * pace
+                    multiply_tile(
+                        k,
+                        height,
+                        Rows(left.at(row) + start, stride),
+                        piece,
+                        length,
+                        Rows(initial, select(is_first, k.index(0), width)),
+                        partial,
+                        (ahead, pace),
+                    )
+                    with k.when(is_last):
+                        columns = filters - panel * width
+                        results.write_rows(
+                            partial, height, (outputs + row).__getitem__, channel, columns
+                        )
+
+
+class _Pass(NamedTuple):
+    """Outputs that use the same taps: all of them, unless the convolution is transposed."""
+
+    # Along each axis, the remainder of the uncut output positions by the stride.
+    remainders: Sizes
+    # The lowest and the highest offset of a tap along each axis.
+    extents: Sequence[tuple[int, int]]
+    runs: Array
+    weights: Array
+
+
+class Direct:
+    name = "direct"
+
+    def __init__(
+        self, filters: Filters, image: DType, epilogue: Epilogue, context: Context, *, planar: bool
+    ) -> None:
+        """`planar` says that the image is row-major and not channels-last."""
+        self._filters, self._context, self._planar = filters, context, planar
+        self._width = panel_width(context.machine)
+        self._function = context.compile(WindowProduct(image, filters.rank, epilogue))
+        self._results = epilogue.buffers()
+        self._can_read_in_place = (
+            image == FLOAT32 and not planar and filters.taps == math.prod(filters.strides) == 1
+        )
+        self._bias = Ref.packed(filters.pack_bias(context, self._width))
+        periods = filters.strides if filters.is_transposed else (1,) * filters.rank
+        self._passes = [self._pack(r) for r in itertools.product(*map(range, periods))]
+
+    def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
+        pads, phases, thread_bytes = window.begin, [], 0
+        for each in self._passes:
+            axes, first_output = self._axes(each, image, output, pads)
+            if all(axis.count > 0 for axis in axes):
+                in_place = self._can_read_in_place and image[2:] == output[2:] and not any(pads)
+                phase, scratch = self._phase(each, image, axes, first_output, in_place)
+                phases.append(phase)
+                thread_bytes = max(thread_bytes, scratch)
+        return CpuLaunch(phases, thread_bytes=thread_bytes)
+
+    def _pack(self, remainders: Sizes) -> _Pass:
+        filters = self._filters
+        # For each axis, the taps as (offset in the input, position in the kernel).
+        along = [
+            sorted((-(t * d // s), t) for t in range(size) if t * d % s == remainder)
+            if filters.is_transposed
+            else [(t * d, t) for t in range(size)]
+            for size, s, d, remainder in zip(
+                filters.kernel, filters.strides, filters.dilations, remainders, strict=True
+            )
+        ]
+        taps = [tuple(zip(*tap, strict=True)) for tap in itertools.product(*along)]
+        picks = [np.ravel_multi_index(position, filters.kernel) for _, position in taps]
+
+        def arrange(weights: Array) -> Array:
+            picked = weights[:, picks] if filters.is_transposed else weights
+            ordered = picked.swapaxes(1, 2) if self._planar else picked
+            depth = len(taps) * filters.channels
+            return pack_panels(ordered.reshape(filters.groups, depth, filters.count), self._width)
+
+        dense = self._planar or filters.groups == 1
+        offsets = [offset for offset, _ in taps]
+        runs = window_runs(offsets, filters.channels, planar=self._planar, dense=dense)
+        return _Pass(
+            remainders,
+            [(axis[0][0], axis[-1][0]) if axis else (0, 0) for axis in along],
+            self._context.pack(("runs", runs.shape, runs.tobytes()), (), lambda: runs),
+            filters.pack(self._context, ("direct", self._planar, *picks), arrange),
+        )
+
+    def _axes(
+        self, each: _Pass, image: Sizes, output: Sizes, pads: Sizes
+    ) -> tuple[list[Axis], int]:
+        """The grid of the pass's pixels, batch first, and the offset of its first output."""
+        reads, writes = (
+            element_steps(image, planar=self._planar),
+            element_steps(output, planar=False),
+        )
+        axes, first_output = [Axis(image[0], 0, 1, image[0], 0, 0, reads[0], writes[0])], 0
+        for axis, (stride, pad) in enumerate(zip(self._filters.strides, pads, strict=True)):
+            count, origin, step = output[2 + axis], -pad, writes[2 + axis]
+            if self._filters.is_transposed:
+                origin = ceil_div(pad - each.remainders[axis], stride)
+                first = each.remainders[axis] + origin * stride - pad
+                first_output += first * step
+                count, stride, step = ceil_div(count - first, stride), 1, step * stride
+            size, extent = image[2 + axis], each.extents[axis]
+            axes.append(Axis(count, origin, stride, size, *extent, reads[2 + axis], step))
+        return axes, first_output
+
+    def _phase(
+        self, each: _Pass, image: Sizes, axes: Sequence[Axis], first_output: int, in_place: bool
+    ) -> tuple[Phase, int]:
+        """With the scratch bytes that each thread needs."""
+        filters, context = self._filters, self._context
+        groups, panels, depth, width = each.weights.shape
+        pixels = math.prod(axis.count for axis in axes)
+        lowest, highest = _BLOCK_ROWS
+        tallest = min(max(_BLOCK_FLOATS // max(depth, 1), lowest), highest)
+        work = pixels * each.weights.size
+        shares = Shares.of(pixels, tallest, groups, panels, work, context.threads)
+        pieces = max(ceil_div(depth * width, _PANEL_FLOATS), 1)
+        depth_step = max(round_up(ceil_div(depth, pieces), UNROLL), 1)
+        # An odd number of cache lines spreads the rows over the cache's sets.
+        lines = ceil_div(depth + context.machine.lanes, LINE_FLOATS) | 1
+        stride = image[1] if in_place else lines * LINE_FLOATS
+        channel_step = element_steps(image, planar=self._planar)[1]
+        integers = (
+            *Share.integers(shares, pixels, groups, panels),
+            *Patches.integers(each.runs, image, channel_step, first_output, axes),
+            *(filters.channels, filters.count, groups * filters.count),
+            *(depth, depth_step, stride, in_place),
+        )
+        buffers = (Ref.input(0), Ref.packed(each.weights), self._bias, Ref.packed(each.runs))
+        tiles = shares.blocks * groups * shares.chunks
+        row_bytes = (width + (0 if in_place else stride)) * FLOAT32.itemsize + INT64.itemsize
+        scratch = shares.block_rows * row_bytes + Patches.table_bytes(
+            filters.rank, shares.block_rows
+        )
+        return Phase(self._function, tiles, (*buffers, *self._results), integers), scratch

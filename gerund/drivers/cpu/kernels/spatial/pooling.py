@@ -1,0 +1,90 @@
+"""MaxPool and AveragePool over channels-last images."""
+
+import math
+from dataclasses import dataclass
+
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes
+from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import DType, Node
+from gerund.graph.dtypes import FLOAT32, HALF_TYPES
+from gerund.lower.layout import lies_channels_last
+from gerund.ops.operator import dtype_of
+from gerund.ops.windows import pool_window
+
+OP_TYPES = frozenset({"MaxPool", "AveragePool"})
+
+
+@dataclass(frozen=True)
+class WindowMaximum:
+    dtype: DType
+    rank: int
+    masked: bool
+
+    def emit(self, k: TileCode) -> None:
+        image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
+        for pixel in sliding.pixels():
+            for channels, lanes in sliding.vectors():
+                peaks = [k.variable(k.zeros().like(-math.inf)) for _ in channels]
+                for source, _ in sliding.taps(pixel):
+                    for peak, channel in zip(peaks, channels, strict=True):
+                        x = (image + source).load(channel, lanes)
+                        k.note(x, masked=self.masked)
+                        peak.value = peak.value.max(x)
+                for peak, channel in zip(peaks, channels, strict=True):
+                    k.store_noted(
+                        output, pixel.output + channel, peak.value, lanes, masked=self.masked
+                    )
+
+
+@dataclass(frozen=True)
+class WindowMean:
+    dtype: DType
+    rank: int
+    counts_padding: bool
+
+    def emit(self, k: TileCode) -> None:
+        image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
+        for pixel in sliding.pixels():
+            count = pixel.padded_taps if self.counts_padding else pixel.taps
+            divisor = count.at_least(1).to(FLOAT32)
+            for channels, lanes in sliding.vectors():
+                sums = [k.variable(k.zeros()) for _ in channels]
+                for source, _ in sliding.taps(pixel):
+                    for total, channel in zip(sums, channels, strict=True):
+                        total.value += (image + source).load(channel, lanes)
+                for total, channel in zip(sums, channels, strict=True):
+                    k.store_noted(output, pixel.output + channel, total.value / divisor, lanes)
+
+
+class Pool:
+    name = "pool"
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self._node, self._context = node, context
+        dtype, rank = dtype_of(node), len(node.input(0).shape or ()) - 2
+        self._function = context.compile(
+            WindowMaximum(dtype, rank, node.input(0).masked)
+            if node.op_type == "MaxPool"
+            else WindowMean(dtype, rank, bool(node.attrs.get("count_include_pad")))
+        )
+
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
+        image = inputs[0]
+        assert image is not None
+        window, buffers = pool_window(self._node, image), (Ref.input(0), Ref.output())
+        return sliding_launch(self._function, buffers, image, window, self._context)
+
+
+def supports(node: Node) -> bool:
+    return (
+        node.op_type in OP_TYPES
+        and dtype_of(node) in (FLOAT32, *HALF_TYPES)
+        and not any(node.outputs[1:])
+        and lies_channels_last(node.input(0))
+        and lies_channels_last(node.output)
+    )
+
+
+def prepare(node: Node, context: Context) -> Pool:
+    return Pool(node, context)

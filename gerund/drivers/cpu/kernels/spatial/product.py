@@ -1,0 +1,122 @@
+"""The matrix product inside every dense convolution, and how it is shared between threads."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gerund.drivers.cpu.dsl import Pointer, Val
+from gerund.drivers.cpu.kernels.microkernel import (
+    TILE_ROWS,
+    UNROLL,
+    Prefetch,
+    RegisterTile,
+    panel_width,
+)
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph.dtypes import INT64
+
+LINE_FLOATS = 16
+
+# Fewer multiplications than this are done sooner than they are handed to another thread.
+_SMALLEST_SHARE = 200_000
+_SHARES_PER_THREAD = 16
+
+
+class Rows(NamedTuple):
+    """A matrix whose rows lie `stride` elements apart."""
+
+    start: Pointer
+    stride: Val | int
+
+    def at(self, row: Val | int) -> Pointer:
+        return self.start + row * self.stride
+
+
+class RowTiles:
+    """Covers `count` rows with register tiles whose heights differ by one at most."""
+
+    def __init__(self, k: TileCode, count: Val) -> None:
+        self._k = k
+        self.count = count.ceil_div(TILE_ROWS)
+        self._low, self._taller = divmod(count, self.count)
+
+    def __iter__(self) -> Iterator[tuple[Val, Val, Val]]:
+        """A run-time loop: the tile's number, its first row and its height."""
+        for tile in self._k.range(self.count):
+            row = tile * self._low + tile.at_most(self._taller)
+            yield tile, row, self._low + (tile < self._taller).to(INT64)
+
+
+def multiply_tile(
+    k: TileCode,
+    height: Val,
+    left: Rows,
+    panel: Pointer,
+    depth: Val,
+    initial: Rows,
+    sums: Pointer,
+    ahead: tuple[Pointer, Val],
+) -> None:
+    """`sums = initial + left @ panel` for `height` rows.
+
+    Meanwhile it prefetches from `ahead[0]` on, `ahead[1]` bytes for each element of depth.
+    """
+    width = panel_width(k.machine)
+    prefetch = Prefetch(*ahead, count=min(max(width // LINE_FLOATS, 1), UNROLL))
+    for rows in range(TILE_ROWS, 0, -1):
+        with k.when(height == rows):
+            tile = RegisterTile(k, rows)
+            tile.load(*initial)
+            tile.accumulate([left.at(row) for row in range(rows)], panel, depth, prefetch)
+            tile.store(sums, width)
+
+
+class Shares(NamedTuple):
+    """A phase's tiles: for each block of rows and each group, a number of chunks of panels."""
+
+    blocks: int
+    block_rows: int
+    chunks: int
+    chunk_panels: int
+
+    @staticmethod
+    def of(rows: int, tallest: int, groups: int, panels: int, work: int, threads: int) -> "Shares":
+        """Blocks hold at most `tallest` rows, and `work` counts all multiplications."""
+        wanted = max(min(work // _SMALLEST_SHARE, threads * _SHARES_PER_THREAD), 1)
+        wanted = wanted if threads > 1 else 1
+        blocks = ceil_div(rows, tallest)
+        # Where panels are too few to go round, lower blocks have to do.
+        blocks = max(blocks, min(ceil_div(wanted, 4 * groups * panels), rows // TILE_ROWS))
+        if blocks > threads:
+            blocks = round_up(blocks, threads)
+        block_rows = ceil_div(rows, blocks)
+        blocks = ceil_div(rows, block_rows)
+        chunk_panels = max(panels * blocks * groups // wanted, 1)
+        chunk_panels = ceil_div(panels, ceil_div(panels, chunk_panels))
+        return Shares(blocks, block_rows, ceil_div(panels, chunk_panels), chunk_panels)
+
+
+class Share:
+    """The part of `Shares` that a tile computes. Takes the integers of `Share.integers`."""
+
+    def __init__(self, k: TileCode) -> None:
+        rows, self.block_rows, groups, chunks, chunk_panels, self.panels = k.integers(6)
+        operand, chunk = divmod(k.tile, chunks)
+        block, self.group = divmod(operand, groups)
+        self.first_row = block * self.block_rows
+        self.rows = self.block_rows.at_most(rows - self.first_row)
+        self.first_panel = chunk * chunk_panels
+        self.end_panel = (self.first_panel + chunk_panels).at_most(self.panels)
+        # Whether the left operand is not the one that this thread's last tile left in scratch.
+        self.is_new = (k.previous_tile < 0) | (k.previous_tile // chunks != operand)
+
+    @staticmethod
+    def integers(shares: Shares, rows: int, groups: int, panels: int) -> tuple[int, ...]:
+        return rows, shares.block_rows, groups, shares.chunks, shares.chunk_panels, panels
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

@@ -1,0 +1,122 @@
+"""Walks windows over a channels-last image, for operators that treat each channel alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph.dtypes import INT64
+from gerund.ops.windows import Window
+from gerund.plan.tasks import Sizes
+
+# Vectors that are summed side by side, to hide the latency of each.
+_VECTORS = 4
+
+
+class _Axis(NamedTuple):
+    size: Val
+    kernel: Val
+    stride: Val
+    dilation: Val
+    begin: Val
+    end: Val
+    output: Val
+
+
+class Pixel(NamedTuple):
+    """An output pixel and the taps of its window that lie inside the image."""
+
+    # The offsets of channel 0 in the output, and in the input at the window's corner.
+    output: Val
+    corner: Val
+    taps: Val
+    # The taps that lie inside the image or its padding.
+    padded_taps: Val
+
+
+class Sliding:
+    """Takes the integers of `sliding_launch`."""
+
+    def __init__(self, k: TileCode, rank: int) -> None:
+        self._k = k
+        self._pixels, self._per_tile, self.channels = k.integers(3)
+        self._axes = [_Axis(*k.integers(len(_Axis._fields))) for _ in range(rank)]
+        self._table: Pointer = k.thread_scratch(INT64)
+
+    def pixels(self) -> Iterator[Pixel]:
+        """A run-time loop over the tile. Neighbours that have the same taps share their list."""
+        k, last = self._k, self._axes[-1]
+        done = k.variable(k.tile * self._per_tile)
+        stop = (done.value + self._per_tile).at_most(self._pixels)
+        with k.loop(lambda: done.value < stop):
+            first = done.value
+            rest, starts = first, []
+            for axis in reversed(self._axes):
+                rest, index = divmod(rest, axis.output)
+                starts.insert(0, index * axis.stride - axis.begin)
+            corner, padded_taps = rest, k.index(1)
+            for axis, start in zip(self._axes, starts, strict=True):
+                corner = corner * axis.size + start
+                padded_taps *= _taps_below(axis, axis.size + axis.end - start)
+            room = last.size - 1 - (starts[-1] + (last.kernel - 1) * last.dilation)
+            alike = select((starts[-1] >= 0) & (room >= 0), room // last.stride + 1, 1)
+            alike = alike.at_most(last.output - first % last.output).at_most(stop - first)
+            taps = self._list_taps(starts)
+            for i in k.range(alike):
+                at = (corner + i * last.stride) * self.channels
+                yield Pixel((first + i) * self.channels, at, taps, padded_taps)
+            done.value = first + alike
+
+    def taps(self, pixel: Pixel) -> Iterator[tuple[Val, Val]]:
+        """A run-time loop: the offset of channel 0 in the input, and in [tap, channel] weights."""
+        for tap in self._k.range(pixel.taps):
+            yield pixel.corner + self._table[2 * tap], self._table[2 * tap + 1]
+
+    def vectors(self) -> Iterator[tuple[Sequence[Val], Lanes]]:
+        """Covers the channels with groups of vectors: where each starts, and their lanes."""
+        k, step = self._k, _VECTORS * self._k.lanes
+        grouped = self.channels // step * step
+        for channel in k.range(0, grouped, step):
+            yield [channel + i * k.lanes for i in range(_VECTORS)], k.lanes
+        for channel, lanes in k.vectors(grouped, self.channels):
+            yield [channel], lanes
+
+    def _list_taps(self, starts: Sequence[Val]) -> Val:
+        k = self._k
+        count = k.variable(0)
+        bounds = [
+            (_taps_below(axis, -start), _taps_below(axis, axis.size - start))
+            for axis, start in zip(self._axes, starts, strict=True)
+        ]
+
+        def descend(depth: int, offset: Val, number: Val) -> None:
+            if depth == len(self._axes):
+                self._table[2 * count.value] = offset * self.channels
+                self._table[2 * count.value + 1] = number * self.channels
+                count.value += 1
+                return
+            axis = self._axes[depth]
+            for tap in k.range(*bounds[depth]):
+                moved = offset * axis.size + tap * axis.dilation
+                descend(depth + 1, moved, number * axis.kernel + tap)
+
+        descend(0, k.index(0), k.index(0))
+        return count.value
+
+
+def _taps_below(axis: _Axis, distance: Val) -> Val:
+    """How many taps lie less than `distance` from the window's start."""
+    return distance.at_least(0).ceil_div(axis.dilation).at_most(axis.kernel)
+
+
+def sliding_launch(
+    function: int, buffers: Sequence[Ref], image: Sizes, window: Window, context: Context
+) -> CpuLaunch:
+    pixels = image[0] * math.prod(window.output)
+    taps = math.prod(map(min, window.kernel, image[2:]))
+    tiles, per_tile = context.split(pixels, image[1] * (taps + 1) // 2)
+    axes = [number for axis in zip(image[2:], *window, strict=True) for number in axis]
+    phase = Phase(function, tiles, buffers, (pixels, per_tile, image[1], *axes))
+    return CpuLaunch([phase], thread_bytes=2 * taps * INT64.itemsize)

@@ -1,0 +1,209 @@
+"""Winograd convolution in one or two dimensions.
+
+The weights are transformed as they are used. Stored transformed, they would be up to four times
+as large, and streaming them would take longer than the multiplications that they save.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gerund.drivers.cpu.dsl import Pointer, Val, select
+from gerund.drivers.cpu.kernels.microkernel import panel_width
+from gerund.drivers.cpu.kernels.spatial.product import (
+    LINE_FLOATS,
+    Rows,
+    RowTiles,
+    Share,
+    multiply_tile,
+)
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
+from gerund.drivers.cpu.kernels.spatial.toom_cook import Matrix, Minimal, Row, combine, transform
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import DType
+from gerund.graph.dtypes import FLOAT32, INT64
+
+
+@dataclass(frozen=True)
+class WinogradProduct:
+    image: DType
+    down: Minimal
+    across: Minimal
+    # Channels whose transformed weights are in L1 together.
+    slab: int
+    epilogue: Epilogue
+
+    def emit(self, k: TileCode) -> None:
+        _Writer(k, self).write()
+
+
+class _Writer:
+    """Scratch holds a slab of weights [across, channel, filter] for one point down, the sums
+    [point, tile, filter] of one panel, and the inputs [slab, point, tile, channel].
+
+    Each point is a cache line longer than it needs, so that points fall into different sets.
+    """
+
+    def __init__(self, k: TileCode, spec: WinogradProduct) -> None:
+        self._k, self._spec = k, spec
+        self._axes = spec.down, spec.across
+        self._data, self._filter, self._result = zip(
+            *(a.matrices() for a in self._axes), strict=True
+        )
+        self._width = panel_width(k.machine)
+        self._points = spec.down.points * spec.across.points
+        self._image, self._zeros = k.pointer(spec.image), k.pointer(FLOAT32)
+        self._weights, self._bias = k.pointer(FLOAT32), k.pointer(FLOAT32)
+        self._share, self._results = Share(k), Results(k, spec.epilogue)
+        self._channels, self._filters, self._input_step, self._output_step = k.integers(4)
+        self._tiles, self._inputs, self._outputs, self._pads, self._dilations = (
+            k.integers(2) for _ in range(5)
+        )
+        rows = self._share.block_rows
+        self._slab = Rows(k.thread_scratch(FLOAT32), spec.slab * self._width + LINE_FLOATS)
+        self._sums = Rows(self._slab.at(spec.across.points), rows * self._width + LINE_FLOATS)
+        self._transformed = Rows(self._sums.at(self._points), rows * spec.slab + LINE_FLOATS)
+
+    def write(self) -> None:
+        k, share, slab = self._k, self._share, self._spec.slab
+        with k.when(share.is_new):
+            for row in k.range(share.rows):
+                self._transform_input(row)
+        tiles = RowTiles(k, share.rows)
+        taps = self._spec.down.taps * self._spec.across.taps
+        for panel in k.range(share.first_panel, share.end_panel):
+            number = share.group * share.panels + panel
+            for start in k.range(0, self._channels, slab):
+                weights = self._weights + (number * self._channels + start) * (taps * self._width)
+                self._multiply(tiles, weights, start)
+            for row in k.range(share.rows):
+                self._transform_output(row, panel, self._bias + number * self._width)
+
+    def _locate(self, row: Val) -> tuple[Val, list[Val]]:
+        """A tile's image and first output. With dilation, neighbouring tiles are interleaved."""
+        rest, first = self._share.first_row + row, []
+        for axis in (1, 0):
+            rest, tile = divmod(rest, self._tiles[axis])
+            along, remainder = divmod(tile, self._dilations[axis])
+            first.append(along * self._dilations[axis] * self._axes[axis].outputs + remainder)
+        return rest, first[::-1]
+
+    def _transform_input(self, row: Val) -> None:
+        k, (down, across), slab = self._k, self._axes, self._spec.slab
+        batch, first = self._locate(row)
+        top, left = (
+            f * a.stride - p for f, a, p in zip(first, self._axes, self._pads, strict=True)
+        )
+        height, width = self._inputs
+        sources = k.stack(INT64, down.span * across.span)
+        image = self._image + self._share.group * self._channels
+        for i in k.range(down.span):
+            y = top + i * self._dilations[0]
+            for j in k.range(across.span):
+                x = left + j * self._dilations[1]
+                inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+                pixel = image + ((batch * height + y) * width + x) * self._input_step
+                sources[i * across.span + j] = pixel.where(inside, self._zeros).address
+        for channel in k.range(0, self._channels, k.lanes):
+            number, within = divmod(channel, slab)
+            target = self._transformed.at(number * self._points) + (row * slab + within)
+            window = [
+                [
+                    Pointer.at(sources[i * across.span + j], self._spec.image).load(
+                        channel, k.lanes
+                    )
+                    for j in range(across.span)
+                ]
+                for i in range(down.span)
+            ]
+            for point, value in enumerate(_transform_both(self._data, window)):
+                target.store(point * self._transformed.stride, value)
+
+    def _multiply(self, tiles: RowTiles, weights: Pointer, start: Val) -> None:
+        """Add the products of one slab of channels to the sums."""
+        k, (down, across), slab, width = self._k, self._axes, self._spec.slab, self._width
+        depth = (self._channels - start).at_most(slab)
+        floats = down.taps * across.taps * width
+        # The next slab's weights are fetched evenly over all the products of this one.
+        pace = k.index(floats * FLOAT32.itemsize).ceil_div(tiles.count * self._points)
+        following = (weights + depth * floats).view(np.uint8)
+        is_first = start == 0
+        for i in k.range(down.points):
+            for point, mix in enumerate(self._filter[0]):
+                with k.when(i == point):
+                    self._transform_weights(weights, depth, mix)
+            for j in k.range(across.points):
+                at = i * across.points + j
+                inputs = Rows(self._transformed.at(start // slab * self._points + at), slab)
+                for tile, row, height in tiles:
+                    sums = self._sums.at(at) + row * width
+                    multiply_tile(
+                        k,
+                        height,
+                        Rows(inputs.at(row), slab),
+                        self._slab.at(j),
+                        depth,
+                        Rows(
+                            self._zeros.where(is_first, sums), select(is_first, k.index(0), width)
+                        ),
+                        sums,
+                        (following + (at * tiles.count + tile) * depth * pace, pace),
+                    )
+
+    def _transform_weights(self, weights: Pointer, depth: Val, mix: Row) -> None:
+        k, (down, across), width = self._k, self._axes, self._width
+        for channel in k.range(depth):
+            source = weights + channel * (down.taps * across.taps * width)
+            for lane in range(0, width, k.lanes):
+                taps = [
+                    source.load(t * width + lane, k.lanes) for t in range(down.taps * across.taps)
+                ]
+                mixed = [combine(mix, taps[j :: across.taps]) for j in range(across.taps)]
+                for point, value in enumerate(transform(self._filter[1], mixed)):
+                    self._slab.at(point).store(channel * width + lane, value)
+
+    def _transform_output(self, row: Val, panel: Val, bias: Pointer) -> None:
+        k, (down, across), width = self._k, self._axes, self._width
+        batch, first = self._locate(row)
+        counts = [
+            (size - at).ceil_div(dilation).at_most(axis.outputs)
+            for size, at, dilation, axis in zip(
+                self._outputs, first, self._dilations, self._axes, strict=True
+            )
+        ]
+        channel = self._share.group * self._filters + panel * width
+        columns = (self._filters - panel * width).at_most(width)
+        corner = (batch * self._outputs[0] + first[0]) * self._outputs[1] + first[1]
+        steps = self._dilations[0] * self._outputs[1], self._dilations[1]
+
+        def pixel(i: Val, j: Val) -> Val:
+            return (corner + i * steps[0] + j * steps[1]) * self._output_step
+
+        for i in k.range(counts[0]):
+            for j in k.range(counts[1]):
+                self._results.prefetch(pixel(i, j) + channel, width)
+        tile = k.stack(FLOAT32, down.outputs * across.outputs * width)
+        for lane in k.range(0, width, k.lanes):
+            sums = [
+                [
+                    self._sums.at(i * across.points + j).load(row * width + lane, k.lanes)
+                    for j in range(across.points)
+                ]
+                for i in range(down.points)
+            ]
+            for index, value in enumerate(_transform_both(self._result, sums)):
+                tile.store(index * width + lane, value + bias.load(lane, k.lanes))
+        for i in k.range(counts[0]):
+            sums_of_row = tile + i * (across.outputs * width)
+            self._results.write_rows(
+                sums_of_row, counts[1], lambda j, i=i: pixel(i, j), channel, columns
+            )
+
+
+def _transform_both(matrices: Sequence[Matrix], block: Sequence[Sequence[Val]]) -> list[Val]:
+    """`matrices[0] @ block @ matrices[1].T`, row by row."""
+    columns = [transform(matrices[0], column) for column in zip(*block, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in transform(matrices[1], row)]

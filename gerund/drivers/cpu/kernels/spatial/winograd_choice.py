@@ -1,0 +1,142 @@
+"""Decides whether Winograd's method pays for a convolution, and fits it to sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernels.microkernel import pack_panels, panel_width
+from gerund.drivers.cpu.kernels.spatial.filters import Filters
+from gerund.drivers.cpu.kernels.spatial.product import LINE_FLOATS, Share, Shares, ceil_div
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue
+from gerund.drivers.cpu.kernels.spatial.toom_cook import MOST_POINTS, Minimal
+from gerund.drivers.cpu.kernels.spatial.winograd import WinogradProduct
+from gerund.graph import Array, DType, Shape
+from gerund.graph.dtypes import FLOAT32
+from gerund.ops.windows import Window
+from gerund.plan.tasks import Sizes
+
+# Rounding errors multiply across the axes, so each of two gets fewer points than one alone.
+_MOST_POINTS_OF_TWO = 6
+# The transforms are unrolled, so their code grows with the points.
+_MOST_POINTS_IN_ALL = 81
+# What a side of the output is taken to be when only a request tells, by rank.
+_USUAL_SIDE = {1: 256, 2: 28}
+_SLAB_FLOATS = 6 * 1024
+_BLOCK_FLOATS = 96 * 1024
+_BLOCK_ROWS = (30, 54)
+
+# Costs for each point, in multiplications of the register tile.
+_WEIGHT_COST = 3.5
+_TRANSFORM_COST = 10.0
+# Winograd must promise to take at most this part of the time.
+_WORTHWHILE = 0.85
+
+
+def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, Minimal] | None:
+    """The transforms down and across that cost least, if they beat the direct product."""
+    if filters.rank > 2 or filters.taps == 1 or filters.channels % lanes:
+        return None
+    usual = _USUAL_SIDE[filters.rank]
+    sides = _as_plane([side if isinstance(side, int) else usual for side in output[2:]], 1)
+    batch = output[0] if isinstance(output[0], int) else 1
+    kernel, strides, dilations = (
+        _as_plane(sizes, 1) for sizes in (filters.kernel, filters.strides, filters.dilations)
+    )
+    if any(stride > 1 < dilation for stride, dilation in zip(strides, dilations, strict=True)):
+        return None
+    most = MOST_POINTS if 1 in kernel else _MOST_POINTS_OF_TWO
+
+    def cost(axes: Sequence[Minimal]) -> float:
+        tiles = batch * math.prod(map(_tile_count, axes, sides, dilations))
+        transforms = _TRANSFORM_COST * (1 / filters.channels + 1 / filters.count)
+        blocks = ceil_div(tiles, _BLOCK_ROWS[0])
+        return _points(axes) * (tiles * (1 + transforms) + blocks * _WEIGHT_COST)
+
+    options = itertools.product(
+        *(_options(*axis, most) for axis in zip(kernel, strides, strict=True))
+    )
+    best = min((o for o in options if _points(o) <= _MOST_POINTS_IN_ALL), key=cost, default=None)
+    if best is None or not cost(best) < _WORTHWHILE * batch * math.prod(sides) * filters.taps:
+        return None
+    return best[0], best[1]
+
+
+def _options(taps: int, stride: int, most: int) -> Iterator[Minimal]:
+    longest = ceil_div(taps, stride)
+    yield Minimal(1, taps, stride)
+    for outputs in (2, 4) if longest > 1 else ():
+        if outputs + longest - 1 <= most:
+            yield Minimal(outputs, taps, stride)
+
+
+def _points(axes: Sequence[Minimal]) -> int:
+    return math.prod(axis.points for axis in axes)
+
+
+def _tile_count(axis: Minimal, side: int, dilation: int) -> int:
+    whole, rest = divmod(side, axis.outputs * dilation)
+    return whole * dilation + min(rest, dilation)
+
+
+def _as_plane(sizes: Sequence[int], fill: int) -> Sizes:
+    """A line is a plane of one row."""
+    return (fill, *sizes)[-2:]
+
+
+class Winograd:
+    name = "winograd"
+
+    def __init__(
+        self,
+        filters: Filters,
+        image: DType,
+        epilogue: Epilogue,
+        context: Context,
+        axes: tuple[Minimal, Minimal],
+    ) -> None:
+        self._filters, self._context, self._axes = filters, context, axes
+        self._width = width = panel_width(context.machine)
+        room = _SLAB_FLOATS // (axes[1].points * width)
+        self._slab = max(1 << room.bit_length() - 1, context.machine.lanes)
+        self._function = context.compile(WinogradProduct(image, *axes, self._slab, epilogue))
+
+        def arrange(weights: Array) -> Array:
+            by_channel = weights.swapaxes(1, 2).reshape(filters.groups, -1, filters.count)
+            return pack_panels(by_channel, width)
+
+        length = max(filters.channels, width)
+        self._buffers = (
+            Ref.input(0),
+            Ref.packed(context.pack(("zeros", length), (), lambda: np.zeros(length, FLOAT32))),
+            Ref.packed(filters.pack(context, "winograd", arrange)),
+            Ref.packed(filters.pack_bias(context, width)),
+            *epilogue.buffers(),
+        )
+
+    def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
+        filters, width, slab, points = self._filters, self._width, self._slab, _points(self._axes)
+        sides, dilations = _as_plane(output[2:], 1), _as_plane(filters.dilations, 1)
+        counts = list(map(_tile_count, self._axes, sides, dilations))
+        tiles, panels = image[0] * math.prod(counts), ceil_div(filters.count, width)
+        lowest, highest = _BLOCK_ROWS
+        tallest = min(max(_BLOCK_FLOATS // (points * filters.channels), lowest), highest)
+        work = tiles * points * filters.channels * output[1]
+        shares = Shares.of(tiles, tallest, filters.groups, panels, work, self._context.threads)
+        integers = (
+            *Share.integers(shares, tiles, filters.groups, panels),
+            *(filters.channels, filters.count, image[1], output[1]),
+            *(*counts, *_as_plane(image[2:], 1), *sides, *_as_plane(window.begin, 0), *dilations),
+        )
+        floats = (
+            self._axes[1].points * (slab * width + LINE_FLOATS)
+            + points * (shares.block_rows * width + LINE_FLOATS)
+            + points * (shares.block_rows * slab + LINE_FLOATS) * ceil_div(filters.channels, slab)
+        )
+        count = shares.blocks * filters.groups * shares.chunks
+        phase = Phase(self._function, count, self._buffers, integers)
+        return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize)
