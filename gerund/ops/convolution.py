@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gerund.graph import Array, Dim, Node, Shape
+from gerund.graph import Array, Node, Shape
 from gerund.ops.normalization import per_channel
 from gerund.ops.operator import Operand, Operator
 from gerund.ops.rules import FLOATS, agreed, exact_quotient, expect_rank, expect_shape
@@ -19,10 +19,6 @@ from gerund.ops.windows import (
     taps,
     transposed_window,
 )
-
-
-def _check_operands(x: Operand, weights: Operand, channels: Dim, bias: Operand | None) -> None:
-    agreed(x.shape[1], channels, "the channels of the input and of the weights")
 
 
 def _check_ranks(x: Operand, weights: Operand) -> None:

@@ -7,8 +7,11 @@ from gerund.graph import Node
 from gerund.ops import (
     activations,
     arithmetic,
+    attention,
     casts,
     convolution,
+    detection,
+    einsum,
     generators,
     indexing,
     layout,
@@ -18,20 +21,27 @@ from gerund.ops import (
     pooling,
     products,
     quantization,
+    rearrangement,
+    recurrent,
     reductions,
     resize,
     sampling,
     selection,
+    spectra,
     variables,
     views,
+    warping,
 )
 from gerund.ops.operator import Operator
 
 _FAMILIES = (
     activations,
     arithmetic,
+    attention,
     casts,
     convolution,
+    detection,
+    einsum,
     generators,
     indexing,
     layout,
@@ -41,12 +51,16 @@ _FAMILIES = (
     pooling,
     products,
     quantization,
+    rearrangement,
+    recurrent,
     reductions,
     resize,
     sampling,
     selection,
+    spectra,
     variables,
     views,
+    warping,
 )
 
 OPERATORS = MappingProxyType({op.name: op for family in _FAMILIES for op in family.OPERATORS})

@@ -1,0 +1,55 @@
+"""The node tests of `onnx.backend.test` whose inputs and outputs are numeric tensors."""
+
+import os
+import pickle
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.runner import Runner
+
+from gerund import backend
+
+_CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-node-cases.pickle"
+
+
+def load_cases():
+    """By name. onnx takes ten seconds to generate them, so they are kept in build/."""
+    if not _CACHE.exists():
+        from onnx.backend.test.loader import load_model_tests
+
+        with warnings.catch_warnings(action="ignore"):
+            cases = [case for case in load_model_tests(kind="node") if _is_numeric(case.model)]
+        _CACHE.parent.mkdir(exist_ok=True)
+        partial = _CACHE.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(pickle.dumps(cases))
+        partial.replace(_CACHE)
+    return {case.name.removeprefix("test_"): case for case in pickle.loads(_CACHE.read_bytes())}
+
+
+def _is_numeric(model):
+    return all(
+        info.type.HasField("tensor_type")
+        and info.type.tensor_type.elem_type != onnx.TensorProto.STRING
+        for info in (*model.graph.input, *model.graph.output)
+    )
+
+
+def as_arrays(tensors):
+    return [
+        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+        for x in tensors
+    ]
+
+
+def run_case(case, device, **options):
+    """Run a case and judge it by onnx's own comparison and tolerances."""
+    prepared = backend.prepare(case.model, device, **options)
+    try:
+        for inputs, expected in case.data_sets:
+            outputs = prepared.run(as_arrays(inputs))
+            Runner.assert_similar_outputs(as_arrays(expected), outputs, case.rtol, case.atol)
+    finally:
+        prepared.close()
