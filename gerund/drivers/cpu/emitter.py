@@ -8,7 +8,7 @@ from types import MappingProxyType
 import numpy as np
 
 from gerund.drivers.cpu import maths
-from gerund.drivers.cpu.dsl import Lanes, Val, computed_as, fma, halves, lane_count, select
+from gerund.drivers.cpu.dsl import Lanes, Partial, Val, computed_as, fma, halves, lane_count, select
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32, FLOAT64, FLOAT_TYPES, HALF_TYPES, INT32, INT64
@@ -24,7 +24,7 @@ _LARGEST_ANGLE = 2.0**22
 def _divide(a: Val, b: Val) -> Val:
     if a.is_float:
         return a / b
-    quotient = select(b == 0, 0, a // _safe_divisor(b))
+    quotient = a // _safe_divisor(b)
     return select(b == -1, -a, quotient) if a.dtype.kind == "i" else quotient
 
 
@@ -144,22 +144,24 @@ def emit_expression(
         elif term.op == CONSTANT:
             value = k.constant(term.constant, computed_as(term.dtype))
         else:
-            value = _apply(k, expression, term, [values[arg] for arg in term.args])
-        _check(k, value, term.check, lanes)
+            value = _apply(k, expression, term, [values[arg] for arg in term.args], lanes)
+        check(k, value, term.check, lanes)
         values.append(value)
     output = values[-1]
     if k.guard:
-        _check(k, _cast(output, expression.dtype), expression.stored, lanes)
+        check(k, _cast(output, expression.dtype), expression.stored, lanes)
     widest = max(value.lanes for value in values) if lanes is None else lane_count(lanes)
     return output.splat(widest)
 
 
-def _check(k: TileCode, value: Val, check: Check, lanes: Lanes | None) -> None:
-    if check is not Check.NONE:
-        k.note(value, lanes, masked=check is Check.MASKED)
+def check(k: TileCode, value: Val, kind: Check, lanes: Lanes | None = None) -> None:
+    if kind is not Check.NONE:
+        k.note(value, lanes, masked=kind is Check.MASKED)
 
 
-def _apply(k: TileCode, expression: Expression, term: Term, args: list[Val]) -> Val:
+def _apply(
+    k: TileCode, expression: Expression, term: Term, args: list[Val], lanes: Lanes | None
+) -> Val:
     sources = [expression.terms[arg] for arg in term.args]
     if term.op == "Cast":
         return _cast(args[0], term.dtype)
@@ -167,6 +169,10 @@ def _apply(k: TileCode, expression: Expression, term: Term, args: list[Val]) -> 
         return _power(args[0], args[1], sources[1].constant if sources[1].op == CONSTANT else None)
     if term.op in ("Sin", "Cos"):
         return _sinusoid(k, args[0], term.op)
+    if term.op in ("Div", "Mod") and not args[1].is_float:
+        is_zero = (args[1] == 0) & lanes.mask if isinstance(lanes, Partial) else args[1] == 0
+        with k.when(is_zero.any(), likely=False):
+            k.fault(k.constant(0))
     if term.op in ("Max", "Min") and sources[0].op == CONSTANT:
         # Second, a constant's test for NaN folds away.
         args = args[::-1]
@@ -175,11 +181,21 @@ def _apply(k: TileCode, expression: Expression, term: Term, args: list[Val]) -> 
 
 def _cast(x: Val, dtype: DType) -> Val:
     if dtype in HALF_TYPES:
-        return halves.widen(halves.narrow(x.to(FLOAT32), dtype), dtype)
+        return halves.widen(halves.narrow(_round_to_odd(x), dtype), dtype)
     if x.is_float and dtype.kind in "iu" and dtype.itemsize < 8:
         # Through a type that holds them all, so that values out of range wrap as in numpy.
         x = x.to(INT64 if dtype == np.uint32 else INT32)
     return x.to(dtype)
+
+
+def _round_to_odd(x: Val) -> Val:
+    """As float32, in such a way that rounding it again is like rounding only once."""
+    near = x.to(FLOAT32)
+    if x.dtype != FLOAT64:
+        return near
+    back = near.to(FLOAT64)
+    toward_zero = near.view(INT32) - (abs(back) > abs(x)).to(INT32)
+    return (toward_zero | (back != x).to(INT32)).view(FLOAT32)
 
 
 def _power(base: Val, exponent: Val, known: float | None) -> Val:

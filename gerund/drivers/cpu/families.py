@@ -1,13 +1,26 @@
 """Every family of native kernels. The first that supports a node runs it."""
 
 from gerund.drivers.cpu.kernel import Family
-from gerund.drivers.cpu.kernels import conv_families, elementwise, gather, matmul_families
+from gerund.drivers.cpu.kernels import (
+    conv_families,
+    elementwise,
+    gather,
+    matmul_families,
+    movement,
+    pad,
+    reduction,
+    scan,
+)
 
 FAMILIES: tuple[Family, ...] = (
     *matmul_families.FAMILIES,
     *conv_families.FAMILIES,
     elementwise,
     gather,
+    movement,
+    pad,
+    reduction,
+    scan,
 )
 
 NATIVE_OP_TYPES = frozenset(op_type for family in FAMILIES for op_type in family.OP_TYPES)

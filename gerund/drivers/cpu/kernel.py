@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gerund.drivers.cpu.jit import Jit
 from gerund.drivers.cpu.machine import Machine
@@ -12,6 +12,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.tile import Spec
 from gerund.graph import Array, Node
+from gerund.ops.operator import Operand
 from gerund.plan.tasks import Kernel, Sizes
 
 Shapes: TypeAlias = Sequence[Sizes | None]
@@ -70,8 +71,9 @@ class CpuLaunch:
     scratch_bytes: int = 0
     # Scratch memory for each thread.
     thread_bytes: int = 0
-    # Words a fault, given the detail that the tile passed to `fault`.
-    explain: Callable[[int], str] = str
+    # Words a fault, given the detail that the tile passed to `fault`. The default is for the one
+    # fault that an expression can have.
+    explain: Callable[[int], str] = lambda _: "integer division by zero"
 
 
 class Context:
@@ -95,6 +97,10 @@ class Context:
         """
         return self._constants.get(how, sources, pack)
 
+    def scalar(self, value: Array) -> Ref:
+        """One element in memory."""
+        return Ref.packed(self.pack(value.tobytes(), (), lambda: value.reshape(1)))
+
     def split(self, count: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
         """Cut `count` items of `cost` cheap elements each into (tiles, items per tile)."""
         worthwhile = count * cost // _SMALLEST_TILE
@@ -105,6 +111,12 @@ class Context:
             tiles -= tiles % self.threads
         size = -(-count // (tiles * multiple)) * multiple
         return -(-count // size), size
+
+
+def operands_of(inputs: Shapes, known: Known) -> list[Any]:
+    """What `bind` was given, as the operators' shape and geometry rules take it."""
+    pairs = zip(inputs, known, strict=True)
+    return [None if shape is None else Operand(shape, value) for shape, value in pairs]
 
 
 class Family(Protocol):

@@ -19,8 +19,8 @@ _LOG = (
     0.333333167, -0.250008104, 0.200022863, -0.16624554, 0.141811923, -0.131287558, 0.128816455,
     -0.078596064,
 )  # fmt: skip
-# sin(x) / x in x², for |x| <= π / 2.
-_SIN = (1, -0.166666605, 0.00833308817, -0.000198111127, 2.60893261e-06)
+# (sin(x) - x) / x³ in x², for |x| <= π / 2.
+_SIN = (-0.166666605, 0.00833308817, -0.000198111127, 2.60893261e-06)
 # f(x) / x as a quotient of polynomials in x², up to the x where float32 rounds f to 1.
 _ERF = (
     (1.12837915, 0.19040752, 0.052748854, 0.00376565815, 0.000284882908, 2.05007012e-06),
@@ -130,7 +130,7 @@ def sin(x: Val, half_turns: float = 0) -> Val:
     high = float(np.float32(math.pi))
     r = fma(half_turns - n, math.sin(high), fma(half_turns - n, high, wide)).to(FLOAT32)
     sign = n.to(INT32) << 31
-    return ((r * _polynomial(r * r, _SIN)).view(INT32) ^ sign).view(FLOAT32)
+    return (fma(r * r * r, _polynomial(r * r, _SIN), r).view(INT32) ^ sign).view(FLOAT32)
 
 
 def _polynomial(x: Val, coefficients: Sequence[float]) -> Val:

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gerund.drivers.cpu.dsl import Pointer, Val, transpose
+from gerund.drivers.cpu.emitter import check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
 from gerund.drivers.cpu.tile import TileCode
 from gerund.drivers.cpu.walk import Axis, Walk, coalesce, plan_walk
+from gerund.graph import DType, Value
+from gerund.lower.expression import Check, check_for
 
-# From this many bytes, the C library copies faster than a plain loop.
-_LONG_RUN_BYTES = 2048
 # The side of the squares that a transpose goes through, in elements.
 _SQUARE = 32
 
@@ -32,51 +34,84 @@ def copy_bytes(context: Context, size: int) -> CpuLaunch:
 
 
 @dataclass(frozen=True)
+class Element:
+    """What a copy knows of its elements: their size, and their type only if the guard asks."""
+
+    dtype: DType
+    check: Check
+
+    @staticmethod
+    def of(value: Value, context: Context) -> "Element":
+        assert value.dtype is not None
+        kind = check_for(value) if context.guard else Check.NONE
+        unchecked = np.dtype(f"u{value.dtype.itemsize}")
+        return Element(unchecked if kind is Check.NONE else value.dtype, kind)
+
+    def pointer(self, k: TileCode) -> Pointer:
+        return k.pointer(f"u{self.dtype.itemsize}")
+
+    def load(self, k: TileCode, source: Pointer, offset: int | Val, lanes: int = 1) -> Val:
+        """The bits as they are, even those of a NaN."""
+        check(k, source.view(self.dtype).load(offset, lanes), self.check)
+        return source.load(offset, lanes)
+
+    def copy(
+        self, k: TileCode, to: Pointer, start: Pointer, length: Val, steps: Sequence[int | Val]
+    ) -> None:
+        """Copy a run, with these steps in the target and the source."""
+        target_step, source_step = map(k.index, steps)
+        lanes = 4 * k.lanes // self.dtype.itemsize
+        is_dense = (target_step == 1) & (length >= lanes)
+        copies, fills = is_dense & (source_step == 1), is_dense & (source_step == 0)
+        # The last vector overlaps the one before it, which beats a masked store.
+        last = length - lanes
+        with k.when(copies):
+            for i in k.range(0, last - lanes, 2 * lanes):
+                for at in (i, i + lanes):
+                    to.store(at, self.load(k, start, at, lanes))
+            for at in ((last - lanes).at_least(0), last):
+                to.store(at, self.load(k, start, at, lanes))
+        with k.when(fills):
+            value = self.load(k, start, 0)
+            for i in k.range(0, last, lanes):
+                to.store(i, value, lanes)
+            to.store(last, value, lanes)
+        with k.when(~(copies | fills)):
+            for i in k.range(length):
+                to[i * target_step] = self.load(k, start, i * source_step)
+
+
+def is_copyable(value: Value) -> bool:
+    return value.dtype is not None and value.dtype.itemsize <= 8
+
+
+@dataclass(frozen=True)
 class CopyRuns:
-    itemsize: int
+    element: Element
 
     def emit(self, k: TileCode) -> None:
-        target, source = (k.pointer(f"u{self.itemsize}") for _ in range(2))
+        target, source = self.element.pointer(k), self.element.pointer(k)
         walk = Walk(k, 2)
-        target_stride, source_stride = walk.strides
-        lanes = 4 * k.lanes // self.itemsize
         for (target_at, source_at), length, _ in walk.runs():
-            to, start = target + target_at, source + source_at
-            is_dense = (target_stride == 1) & (length >= lanes)
-            copies, fills = is_dense & (source_stride == 1), is_dense & (source_stride == 0)
-            is_long = length >= _LONG_RUN_BYTES // self.itemsize
-            with k.when(copies & is_long):
-                to.copy_from(start, length)
-            # The last vector overlaps the one before it, which beats a masked store.
-            with k.when(copies & ~is_long):
-                for i in k.range(0, length - lanes, lanes):
-                    to.store(i, start.load(i, lanes))
-                to.store(length - lanes, start.load(length - lanes, lanes))
-            with k.when(fills):
-                value = start[0]
-                for i in k.range(0, length - lanes, lanes):
-                    to.store(i, value, lanes)
-                to.store(length - lanes, value, lanes)
-            with k.when(~(copies | fills)):
-                for i in k.range(length):
-                    to[i * target_stride] = start[i * source_stride]
+            self.element.copy(k, target + target_at, source + source_at, length, walk.strides)
 
 
 @dataclass(frozen=True)
 class CopyTransposed:
     """Target rows are contiguous, and so are source columns. The walk is over squares."""
 
-    itemsize: int
+    element: Element
 
     def emit(self, k: TileCode) -> None:
-        target, source = (k.pointer(f"u{self.itemsize}") for _ in range(2))
+        load = partial(self.element.load, k)
+        target, source = self.element.pointer(k), self.element.pointer(k)
         rows, columns, row_stride, column_stride = k.integers(4)
         # Two more "tensors" count the first row and column of a square.
         walk = Walk(k, 4)
-        side = 8 if k.lanes >= 8 and self.itemsize < 8 else 4
+        side = 8 if k.lanes >= 8 and source.dtype.itemsize < 8 else 4
 
         def block(to: Pointer, start: Pointer, row: Val, column: Val) -> None:
-            lines = [start.load((column + i) * column_stride + row, side) for i in range(side)]
+            lines = [load(start, (column + i) * column_stride + row, side) for i in range(side)]
             for i, line in enumerate(transpose(lines)):
                 to.store((row + i) * row_stride + column, line)
 
@@ -97,17 +132,20 @@ class CopyTransposed:
                 with k.otherwise():
                     for row in k.range(height):
                         for column in k.range(width):
-                            to[row * row_stride + column] = start[column * column_stride + row]
+                            to[row * row_stride + column] = load(
+                                start, column * column_stride + row
+                            )
 
 
 class Copier:
-    """Plans copies of elements of one size. Without `transposes` they are right but may be slow."""
+    """Plans copies into a value. Without `transposes` they are right but may be slow."""
 
-    def __init__(self, context: Context, itemsize: int, *, transposes: bool = False) -> None:
+    def __init__(self, context: Context, target: Value, *, transposes: bool = False) -> None:
         self._context = context
-        self._itemsize = itemsize
-        self._runs = context.compile(CopyRuns(itemsize))
-        self._transposed = context.compile(CopyTransposed(itemsize)) if transposes else None
+        element = Element.of(target, context)
+        self.itemsize = element.dtype.itemsize
+        self._runs = context.compile(CopyRuns(element))
+        self._transposed = context.compile(CopyTransposed(element)) if transposes else None
 
     def phase(
         self,

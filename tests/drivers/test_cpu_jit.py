@@ -1,0 +1,97 @@
+import mmap
+
+import numpy as np
+import pytest
+
+from gerund.drivers.cpu import jit, pages
+from gerund.drivers.cpu.cache import ObjectCache, default_directory
+from gerund.drivers.cpu.kernels.strided import CopyBytes
+from gerund.drivers.cpu.packing import PackedConstants
+from tests.drivers.harness import machine_with
+
+
+def compilations(directory, lanes=8):
+    compiler = jit.Jit(machine_with(lanes), ObjectCache(directory))
+    assert (
+        compiler.tile_function(CopyBytes(), True) == compiler.tile_function(CopyBytes(), True) > 0
+    )
+    compiler.close()
+    return compiler.compiled
+
+
+def test_a_second_load_writes_no_ir(tmp_path, monkeypatch):
+    assert compilations(tmp_path) == 1
+    monkeypatch.delattr(jit, "write_tile")
+    assert compilations(tmp_path) == 0
+
+
+def test_another_machine_gets_its_own_code(tmp_path):
+    assert [compilations(tmp_path, lanes) for lanes in (8, 4, 8)] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_damaged_entries_are_compiled_again(tmp_path, damage):
+    compilations(tmp_path)
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert [compilations(tmp_path), compilations(tmp_path)] == [1, 0]
+
+
+def test_an_entry_under_another_name_is_ignored(tmp_path):
+    cache = ObjectCache(tmp_path)
+    cache.put("a", b"code")
+    assert cache.get("a") == b"code"
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert cache.get("b") is None
+
+
+def test_a_cache_that_cannot_be_made_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert compilations(tmp_path / "file" / "cache") == 1
+
+
+def test_the_cache_is_private_or_unused(tmp_path):
+    folder = tmp_path / "cache"
+    compilations(folder)
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+    folder.chmod(0o777)
+    assert compilations(folder) == 1
+
+
+def test_the_cache_is_bounded(tmp_path):
+    cache = ObjectCache(tmp_path, limit_bytes=3500)
+    for key in "abcdef":
+        cache.put(key, bytes(1000))
+    cache.trim()
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_where_the_cache_lies(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setenv("GERUND_CACHE_DIR", str(tmp_path / "own"))
+    assert default_directory() == tmp_path / "own/kernels"
+    monkeypatch.delenv("GERUND_CACHE_DIR")
+    assert default_directory() == tmp_path / "xdg/gerund/kernels"
+
+
+def test_packed_constants_are_shared_and_aligned():
+    store, weights = PackedConstants(), np.arange(15.0).reshape(3, 5)
+    first = store.get("transposed", [weights], lambda: weights.T)
+    assert store.get("transposed", [weights[:]], lambda: weights.T) is first
+    other = store.get("transposed", [weights[1:]], lambda: weights[1:].T)
+    np.testing.assert_array_equal(first, weights.T)
+    np.testing.assert_array_equal(other, weights[1:].T)
+    assert pages.address_of(first) % 64 == pages.address_of(other) % 64 == 0
+
+
+@pytest.mark.parametrize("access", [mmap.ACCESS_READ, mmap.ACCESS_COPY])
+def test_packing_leaves_mapped_weights_readable(tmp_path, access):
+    np.arange(5000).tofile(tmp_path / "weights")
+    with (tmp_path / "weights").open("rb") as file:
+        weights = np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.int64)[700:]
+    if access == mmap.ACCESS_COPY:
+        weights += 1
+    packed = PackedConstants().get("plain", [weights], lambda: weights)
+    np.testing.assert_array_equal(weights, packed)
