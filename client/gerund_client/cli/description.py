@@ -1,7 +1,7 @@
 """Showing a model's description and plan."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gerund_client.cli.app import App
@@ -10,11 +10,11 @@ from gerund_client.cli.text import bytes_text, counted, shape_text
 Data = Mapping[str, Any]
 
 
-def show_signature(app: App, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+def show_signature(app: App, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
     app.table(
         ["TENSOR", "NAME", "TYPE", "SHAPE"],
         (
-            [f"optional {role}" if s.optional else role, s.name, s.dtype, shape_text(s.shape)]
+            ["optional " * s["optional"] + role, s["name"], s["dtype"], shape_text(s["shape"])]
             for role, specs in (("input", inputs), ("output", outputs))
             for s in specs
         ),
@@ -73,26 +73,20 @@ def _show_segment(app: App, title: str, segment: Data) -> None:
         }
     )
     app.table(
-        [">TASK", ">STREAM", "DOES", "NAME", "WRITES", "MEMORY"],
-        (
-            [
-                task["id"],
-                task["stream"],
-                _action(task),
-                task["name"],
-                " ".join(f"{b['dtype']}{shape_text(b['shape'])}" for b in task["writes"]),
-                ", ".join(map(_place, task["writes"])),
-            ]
-            for task in segment["tasks"]
-        ),
+        [">TASK", ">STREAM", "DOES", "NAME", "WRITES", ">SIZE", ">OFFSET"],
+        (row for task in segment["tasks"] for row in _task_rows(task)),
     )
 
 
-def _action(task: Data) -> str:
-    detail = task.get("event", task.get("kernel", task.get("op_type", "")))
-    return f"{task['kind']} {detail}".strip()
-
-
-def _place(buffer: Data) -> str:
-    where = f"at {buffer['offset']}" if buffer["place"] == "arena" else "outside the arena"
-    return f"{bytes_text(buffer['bytes'])} {where}"
+def _task_rows(task: Data) -> Iterator[list[object]]:
+    """A row for each tensor that the task writes. One outside the arena has no offset."""
+    kind = task["kind"].replace("_", " ")
+    action = task.get("kernel") or f"{kind} {task.get('event', task.get('op_type', ''))}"
+    head = [task["id"], task["stream"], action, task["name"]]
+    if not task["writes"]:
+        yield head
+    for buffer in task["writes"]:
+        offset = buffer["offset"] if buffer["place"] == "arena" else "-"
+        tensor = buffer["dtype"] + shape_text(buffer["shape"])
+        yield [*head, tensor, bytes_text(buffer["bytes"]), offset]
+        head = [""] * len(head)

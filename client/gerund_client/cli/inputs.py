@@ -68,7 +68,7 @@ def input_options(callback: Callable[..., Any]) -> Callable[..., Any]:
     )
     @click.option("--random", is_flag=True, help="Make up the inputs that are not given.")
     @click.option(
-        "--shape", "shapes", multiple=True, type=ShapesType(), help="Shapes for --random."
+        "--shape", "shapes", multiple=True, type=ShapesType(), help="--random, with these shapes."
     )
     @click.option(
         "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed for --random."
@@ -83,9 +83,7 @@ def input_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         seed: int,
         **options: Any,
     ) -> Any:
-        if shapes and not random:
-            raise click.UsageError("--shape needs --random")
-        sources = InputSources(singles, bundles, random, merged(shapes), seed)
+        sources = InputSources(singles, bundles, random or bool(shapes), merged(shapes), seed)
         return callback(*arguments, sources=sources, **options)
 
     return gather

@@ -93,3 +93,9 @@ threads_option = click.option(
     metavar="N",
     help="Compute threads.  [default: every usable CPU]",
 )
+guard_option = click.option(
+    "--guard/--no-guard", default=True, help="Watch for NaN and Inf.  [default: on]"
+)
+timeout_option = click.option(
+    "--timeout", type=SECONDS, metavar="SECONDS", help="Give up on a request after this long."
+)

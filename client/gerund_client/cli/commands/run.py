@@ -11,7 +11,13 @@ from gerund_client.cli.app import App, command
 from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.model_files import read_model
 from gerund_client.cli.outputs import output_option, report_outputs, select_option
-from gerund_client.cli.parameters import FILE, device_option, optimisation_option, threads_option
+from gerund_client.cli.parameters import (
+    FILE,
+    device_option,
+    guard_option,
+    optimisation_option,
+    threads_option,
+)
 
 
 @command
@@ -21,6 +27,7 @@ from gerund_client.cli.parameters import FILE, device_option, optimisation_optio
 @select_option
 @device_option
 @threads_option
+@guard_option
 @optimisation_option
 def main(
     app: App,
@@ -30,6 +37,7 @@ def main(
     only: Sequence[str],
     device: str,
     threads: int | None,
+    guard: bool,
     optimisation: int,
 ) -> None:
     """Run the .onnx or .gem FILE once in this process, without a daemon."""
@@ -37,7 +45,9 @@ def main(
     with app.working(f"Loading {file.name} on {device}") as doing:
         from gerund.runtime.model import LoadedModel
 
-        with LoadedModel(compiled, LoadOptions(device=device, threads=threads)) as model:
+        with LoadedModel(
+            compiled, LoadOptions(device=device, threads=threads, guard=guard)
+        ) as model:
             inputs = sources.read(model.inputs)
             doing(f"Running {file.name}")
             started = time.perf_counter()
