@@ -94,7 +94,7 @@ def _apply(
         from gerund.ops.reference import run_reference
 
         return run_reference(node, inputs)
-    if not operator.view:
+    if not (operator.view or operator.moves_data):
         inputs = [
             x.astype(FLOAT32) if x is not None and x.dtype in HALF_TYPES else x for x in inputs
         ]
