@@ -1,0 +1,103 @@
+"""The client for trio."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import trio
+
+from gerund.wire.codec import Fields, Frame
+from gerund.wire.models import ModelInfo, Outputs
+from gerund_client import loading
+from gerund_client.base import BaseClient
+from gerund_client.steps import Streamed
+from gerund_client.trio_runner import TrioRunner
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+class AsyncClient(BaseClient):
+    """`Client`, awaited. Tasks may share one, and cancelling a call cancels it in the daemon."""
+
+    def __init__(self, socket_path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(socket_path)
+        self._run = TrioRunner().run
+
+    async def load(
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        progress: loading.Progress | None = None,
+        optimisation: int = 1,
+        shapes: Iterable[loading.Shapes] = (),
+        **options: Any,
+    ) -> ModelInfo:
+        steps = loading.load(self._endpoint, path, name, progress, optimisation, shapes, options)
+        return await self._run(steps)
+
+    async def load_stored(self, name: str) -> ModelInfo:
+        return await self._run(self._load_stored(name))
+
+    async def unload(self, name: str, *, keep_stored: bool = False) -> None:
+        await self._run(self._endpoint.ask("unload", model=name, keep_stored=keep_stored))
+
+    async def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        keep: Mapping[str, str] | None = None,
+        kept: str | None = None,
+    ) -> Outputs:
+        steps = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
+        return await self._run(steps)
+
+    async def release(self, name: str, kept: str) -> None:
+        await self._run(self._endpoint.ask("release", model=name, kept=kept))
+
+    async def list(self, *, timeout: float | None = None) -> builtins.list[ModelInfo]:
+        return await self._run(self._list(timeout))
+
+    async def status(self, *, timeout: float | None = None) -> Fields:
+        return await self._run(self._endpoint.ask("status", timeout))
+
+    async def inspect(
+        self, name: str, *, plan: bool = False, shapes: loading.Shapes | None = None
+    ) -> Fields:
+        return await self._run(self._inspect(name, plan, shapes))
+
+    async def call(self, op: str, fields: Fields) -> Frame:
+        return await self._run(self._endpoint.call({**fields, "op": op}))
+
+    def stream(self, op: str, fields: Fields) -> AsyncStream:
+        return AsyncStream(Streamed(self.socket_path, {**fields, "op": op}))
+
+    async def aclose(self) -> None:
+        self._close()
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class AsyncStream:
+    def __init__(self, streamed: Streamed) -> None:
+        self._streamed = streamed
+        self._run = TrioRunner().run
+
+    async def get(self, timeout: float | None = None) -> Frame | None:
+        return await self._run(self._streamed.get(timeout))
+
+    def close(self) -> None:
+        self._streamed.close()

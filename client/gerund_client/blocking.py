@@ -1,0 +1,84 @@
+"""Runs steps by blocking the calling thread."""
+
+import math
+import select
+import threading
+import time
+from typing import TypeVar
+
+from gerund.wire.codec import Frame
+from gerund_client.connection import Connection
+from gerund_client.steps import Receive, Steps
+
+T = TypeVar("T")
+
+_LONGEST_WAIT = 3600.0
+
+
+class BlockingRunner:
+    """Threads may share it: one of those that wait on a connection reads for them all."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._has_read = threading.Condition(self._lock)
+        self._being_read: set[Connection] = set()
+        self._followers = 0
+
+    def run(self, steps: Steps[T]) -> T:
+        value: object = None
+        try:
+            while True:
+                step = steps.send(value)
+                value = self._receive(*step) if isinstance(step, Receive) else step()
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        finally:
+            steps.close()
+
+    def _receive(self, connection: Connection, call_id: int, timeout: float) -> Frame | None:
+        deadline = time.monotonic() + timeout
+        while connection.link.unsent:
+            if not _poll(connection, select.POLLOUT, deadline):
+                return None
+            connection.flush()
+        while True:
+            with self._lock:
+                if frame := connection.take(call_id):
+                    return frame
+                if connection in self._being_read:
+                    if not self._follow(deadline):
+                        return None
+                    continue
+                self._being_read.add(connection)
+            try:
+                if not _poll(connection, select.POLLIN, deadline):
+                    return None
+                connection.read()
+            finally:
+                with self._lock:
+                    self._being_read.remove(connection)
+                    if self._followers:
+                        self._has_read.notify_all()
+
+    def _follow(self, deadline: float) -> bool:
+        left = deadline - time.monotonic()
+        self._followers += 1
+        try:
+            self._has_read.wait(max(min(left, _LONGEST_WAIT), 0))
+        finally:
+            self._followers -= 1
+        return left > 0
+
+
+def _poll(connection: Connection, event: int, deadline: float) -> bool:
+    poller = select.poll()
+    poller.register(connection.link.socket, event)
+    if deadline == math.inf:
+        return bool(poller.poll())
+    while True:
+        left = max(deadline - time.monotonic(), 0)
+        if poller.poll(min(left, _LONGEST_WAIT) * 1000):
+            return True
+        if left <= _LONGEST_WAIT:
+            return False

@@ -1,0 +1,121 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from gerund.wire.codec import Fields, Frame
+from gerund.wire.models import ModelInfo, Outputs
+from gerund_client import loading
+from gerund_client.base import BaseClient
+from gerund_client.blocking import BlockingRunner
+from gerund_client.steps import Streamed
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+
+class Client(BaseClient):
+    """Connects on its first call, and again on the first call after the connection is lost.
+
+    Threads may share a client. Every failure is a `GerundError`.
+    """
+
+    def __init__(self, socket_path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(socket_path)
+        self._run = BlockingRunner().run
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        progress: loading.Progress | None = None,
+        optimisation: int = 1,
+        shapes: Iterable[loading.Shapes] = (),
+        **options: Any,
+    ) -> ModelInfo:
+        """Upload an `.onnx` or `.gem` file, and return when the model can serve.
+
+        A model of the same name serves until then, and stays if this fails. `options` are the
+        fields of `ModelOptions`.
+        """
+        steps = loading.load(self._endpoint, path, name, progress, optimisation, shapes, options)
+        return self._run(steps)
+
+    def load_stored(self, name: str) -> ModelInfo:
+        """Start a model from the daemon's own copy, with its stored options."""
+        return self._run(self._load_stored(name))
+
+    def unload(self, name: str, *, keep_stored: bool = False) -> None:
+        """Return when the model's accepted requests have finished and its worker is gone."""
+        self._run(self._endpoint.ask("unload", model=name, keep_stored=keep_stored))
+
+    def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        keep: Mapping[str, str] | None = None,
+        kept: str | None = None,
+    ) -> Outputs:
+        """Run the model. The arrays returned are the caller's, and are never overwritten.
+
+        `keep` maps outputs to the inputs that they become: they stay in the worker, and the
+        result's `kept`, given to the next call, supplies them once.
+        """
+        steps = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
+        return self._run(steps)
+
+    def release(self, name: str, kept: str) -> None:
+        """Free kept outputs that no call will use. Closing the client frees them all."""
+        self._run(self._endpoint.ask("release", model=name, kept=kept))
+
+    def list(self, *, timeout: float | None = None) -> builtins.list[ModelInfo]:
+        return self._run(self._list(timeout))
+
+    def status(self, *, timeout: float | None = None) -> Fields:
+        return self._run(self._endpoint.ask("status", timeout))
+
+    def inspect(
+        self, name: str, *, plan: bool = False, shapes: loading.Shapes | None = None
+    ) -> Fields:
+        """The model's kernels, and with `plan` its tasks for `shapes` or the latest request."""
+        return self._run(self._inspect(name, plan, shapes))
+
+    def call(self, op: str, fields: Fields) -> Frame:
+        """Any operation of docs/protocol.md that has one reply."""
+        return self._run(self._endpoint.call({**fields, "op": op}))
+
+    def stream(self, op: str, fields: Fields) -> Stream:
+        """Any operation of docs/protocol.md that streams items."""
+        return Stream(Streamed(self.socket_path, {**fields, "op": op}))
+
+    def close(self) -> None:
+        """Cancel calls under way and free kept outputs. A later call connects again."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Stream:
+    def __init__(self, streamed: Streamed) -> None:
+        self._streamed = streamed
+        self._run = BlockingRunner().run
+
+    def get(self, timeout: float | None = None) -> Frame | None:
+        """A frame with an "item", or the last one with the "result"; None on a time-out."""
+        return self._run(self._streamed.get(timeout))
+
+    def close(self) -> None:
+        self._streamed.close()

@@ -1,0 +1,101 @@
+"""The `infer` operation, and how its tensors travel."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gerund.errors import Code, GerundError
+from gerund.wire.codec import Buffer, Fields
+from gerund.wire.models import Outputs
+from gerund.wire.tensors import SHARED_BYTES, Array, aligned, as_tensor, describe, pack, unpack
+from gerund_client.shared_memory import Segment, SegmentPool
+from gerund_client.steps import Endpoint, Steps
+
+# The daemon enforces the time-out; past this much more, it is the daemon that is stuck.
+_GRACE = 1.0
+
+
+class Inference:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._input_pool, self._output_pool = SegmentPool(), SegmentPool()
+        # By model: the most bytes of large outputs that it has returned lately.
+        self._expected: dict[str, int] = {}
+
+    def infer(
+        self,
+        name: str,
+        inputs: Mapping[str, ArrayLike],
+        outputs: Sequence[str] | None,
+        timeout: float | None,
+        request_id: str | None,
+        keep: Mapping[str, str] | None,
+        kept: str | None,
+    ) -> Steps[Outputs]:
+        request = _request(name, outputs, timeout, request_id, keep, kept)
+        leases: list[tuple[Segment, Array]] = []
+        buffers = self._place_inputs(request, inputs, leases)
+        if (expected := self._expected.get(name)) and (lease := self._output_pool.take(expected)):
+            request["output_file"] = len(leases)
+            leases.append(lease)
+        files = [segment.file for segment, _ in leases]
+        wait = math.inf if timeout is None else timeout + _GRACE
+        try:
+            frame = yield from self._endpoint.call(request, buffers, files, wait)
+        except BaseException:
+            for segment, _ in leases:
+                self._input_pool.retire(segment)
+                self._output_pool.retire(segment)
+            raise
+        result = frame.header["result"]
+        arrays = unpack(result["outputs"], frame.payload, lambda index: leases[index][1])
+        if expected or len(frame.payload) >= SHARED_BYTES:
+            self._expected[name] = max(_large_bytes(arrays), (expected or 0) * 7 // 8)
+        return Outputs(arrays, result)
+
+    def _place_inputs(
+        self, request: Fields, inputs: Mapping[str, ArrayLike], leases: list[tuple[Segment, Array]]
+    ) -> list[Buffer]:
+        arrays = {name: as_tensor(name, value) for name, value in inputs.items()}
+        shared = {}
+        if (size := _large_bytes(arrays)) and (lease := self._input_pool.take(size)):
+            leases.append(lease)
+            offset = 0
+            for name in [name for name, array in arrays.items() if array.nbytes >= SHARED_BYTES]:
+                array = arrays.pop(name)
+                np.copyto(np.ndarray(array.shape, array.dtype, lease[1], offset), array)
+                shared[name] = describe(array, offset) | {"file": 0}
+                offset += aligned(array.nbytes)
+        descriptions, buffers = pack(arrays)
+        request["inputs"] = descriptions | shared
+        return buffers
+
+
+def _large_bytes(arrays: Mapping[str, Array]) -> int:
+    return sum([aligned(a.nbytes) for a in arrays.values() if a.nbytes >= SHARED_BYTES])
+
+
+def _request(
+    name: str,
+    outputs: Sequence[str] | None,
+    timeout: float | None,
+    request_id: str | None,
+    keep: Mapping[str, str] | None,
+    kept: str | None,
+) -> Fields:
+    request: Fields = {"op": "infer", "model": name}
+    if outputs is not None:
+        request["outputs"] = [outputs] if isinstance(outputs, str) else list(outputs)
+    if timeout is not None:
+        if not timeout >= 0:
+            raise GerundError(Code.INVALID_ARGUMENT, f"timeout must be 0 or more, not {timeout}")
+        request["timeout"] = float(timeout)
+    if request_id is not None:
+        request["request_id"] = request_id
+    if keep:
+        request["keep"] = dict(keep)
+    if kept is not None:
+        request["kept"] = kept
+    return request

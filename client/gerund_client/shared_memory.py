@@ -1,0 +1,69 @@
+"""Sealed memfds that carry large tensors. Reusing one saves a page fault per page."""
+
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from gerund.wire.link import OpenFile
+from gerund.wire.tensors import Array
+
+_MAX_SEGMENTS = 32
+_SMALLEST = 1 << 20
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class Segment:
+    def __init__(self, size: int) -> None:
+        self.file = OpenFile(os.memfd_create("gerund", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+        os.fchmod(self.file.fd, 0o600)
+        os.ftruncate(self.file.fd, size)
+        fcntl.fcntl(self.file.fd, fcntl.F_ADD_SEALS, _SEALS)
+        self.size = size
+        self._memory = mmap.mmap(self.file.fd, size)
+        self._lease: weakref.ref[Array] | None = None
+
+    @property
+    def free(self) -> bool:
+        return self._lease is None or self._lease() is None
+
+    def lease(self) -> Array:
+        """The bytes. The segment is taken while this array or any view of it lives."""
+        array = np.frombuffer(self._memory, np.uint8)
+        self._lease = weakref.ref(array)
+        return array
+
+
+class SegmentPool:
+    def __init__(self) -> None:
+        self._segments: list[Segment] = []
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def take(self, size: int) -> tuple[Segment, Array] | None:
+        """None if the caller still holds arrays from every segment, or none can be made."""
+        with self._lock:
+            if self._pid != os.getpid():
+                self._segments, self._pid = [], os.getpid()
+            for segment in self._segments:
+                if segment.size >= size and segment.free:
+                    return segment, segment.lease()
+            self._segments = [segment for segment in self._segments if not segment.free]
+            if len(self._segments) >= _MAX_SEGMENTS:
+                return None
+            try:
+                # Pages cost nothing until they are touched, so leave room to grow.
+                segment = Segment(max(1 << (2 * size - 1).bit_length(), _SMALLEST))
+            except OSError:
+                return None
+            self._segments.append(segment)
+            return segment, segment.lease()
+
+    def retire(self, segment: Segment) -> None:
+        """For a request that was given up: a worker may still read or write its memory."""
+        with self._lock:
+            if segment in self._segments:
+                self._segments.remove(segment)

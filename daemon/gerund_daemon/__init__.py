@@ -1,0 +1,1 @@
+"""gerundd: serves compiled models, each from a worker process of its own."""

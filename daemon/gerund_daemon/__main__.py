@@ -1,0 +1,3 @@
+from gerund_daemon.main import main
+
+main()

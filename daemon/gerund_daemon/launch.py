@@ -1,0 +1,55 @@
+"""How a worker process is started and connected. Nothing else knows."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import trio
+
+from gerund.errors import Code, GerundError
+from gerund.wire.models import ModelOptions
+from gerund_daemon import systemd
+
+
+@asynccontextmanager
+async def launched(
+    options: ModelOptions, state_dir: Path
+) -> AsyncIterator[tuple[trio.Process, socket.socket]]:
+    """A new worker and the daemon's end of its socket. Leaving kills and reaps it."""
+    try:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await trio.lowlevel.open_process(
+                # -P keeps the daemon's working folder off the import path.
+                [sys.executable, "-P", "-m", "gerund_daemon.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_environment(state_dir),
+                # Ctrl-C reaches only the daemon, which drains first.
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise GerundError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
+    try:
+        with ours:
+            yield process, ours
+    finally:
+        if process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        with trio.CancelScope(shield=True):
+            await process.wait()
+
+
+def _environment(state_dir: Path) -> dict[str, str]:
+    environment = {key: value for key, value in os.environ.items() if key not in systemd.VARIABLES}
+    if cache := os.environ.get("CACHE_DIRECTORY"):
+        environment.setdefault("GERUND_CACHE_DIR", cache.split(":")[0])
+    elif not os.access(os.environ.get("HOME", ""), os.W_OK):
+        environment.setdefault("GERUND_CACHE_DIR", str(state_dir / "cache"))
+    return environment

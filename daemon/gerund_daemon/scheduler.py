@@ -1,0 +1,181 @@
+"""Moves one model's jobs from the queue to its worker, and their answers back.
+
+The worker has one batch at a time, so a crash takes only the jobs that were running.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import structlog
+import trio
+
+from gerund.errors import Code, GerundError
+from gerund.wire.codec import Frame
+from gerund.wire.messages import error_of
+from gerund.wire.models import ModelOptions
+from gerund_daemon.batching import JobQueue
+from gerund_daemon.budget import Budget
+from gerund_daemon.jobs import Job, Outcome
+from gerund_daemon.observer import Observer
+from gerund_daemon.process import Worker
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class Counters:
+    requests: int = 0
+    failures: int = 0
+    overflows: int = 0
+
+
+class Scheduler:
+    """`keep_time` must run in a task for deadlines and batch delays to pass."""
+
+    def __init__(
+        self, name: str, options: ModelOptions, budget: Budget, observers: Sequence[Observer]
+    ) -> None:
+        self.queue = JobQueue(options)
+        self.counters = Counters()
+        # As of the worker's latest answer.
+        self.plan_cache = {"plans": 0, "hits": 0, "misses": 0}
+        self._name = name
+        self._budget = budget
+        self._observers = observers
+        self._worker: Worker | None = None
+        # In the order that the worker answers them.
+        self._running: list[Job] = []
+        self._alarm = trio.CancelScope()
+        self._alarm_at = math.inf
+        self._idle_waiters = trio.lowlevel.ParkingLot()
+
+    def attach(self, worker: Worker) -> None:
+        self._worker = worker
+        self._dispatch(trio.current_time())
+
+    def detach(self, error: GerundError) -> None:
+        """The worker is gone: its jobs fail, and the queue waits for the next one."""
+        self._worker = None
+        running, self._running = self._running, []
+        for job in running:
+            self._finish(job, error)
+        self._dispatch(trio.current_time())
+
+    def add(self, job: Job) -> None:
+        now = trio.current_time()
+        job.arrived = job.arrived or now
+        job.abort = self._abort
+        self._budget.held += job.size
+        self.queue.add(job)
+        if job.timeout == 0:
+            self._expire(job)
+        self._dispatch(now)
+        self._wake_by(job.deadline)
+
+    def refuse(self, job: Job, error: GerundError) -> None:
+        self._budget.held += job.size
+        self._finish(job, error)
+
+    def hand_over(self, successor: "Scheduler") -> None:
+        for job in list(self.queue):
+            self.queue.discard(job)
+            self._budget.held -= job.size
+            successor.add(job)
+        self._dispatch(trio.current_time())
+
+    def fail_waiting(self, error: GerundError) -> None:
+        for job in list(self.queue):
+            self._abort(job, error)
+
+    def answered(self, frame: Frame) -> None:
+        job = self._running.pop(0)
+        # The worker gets its next batch before this reply is passed on.
+        self._dispatch(trio.current_time())
+        if error := error_of(frame.header):
+            self._finish(job, error)
+            return
+        result, self.plan_cache = frame.header["result"], frame.header["plan_cache"]
+        if job.reply is None and "kept" in result and self._worker:
+            self._worker.tell("release", {"session": job.fields["session"], "kept": result["kept"]})
+        result["request_id"] = job.fields["request_id"]
+        result["queue_time"] = job.started - job.arrived
+        self._finish(job, (result, frame.payload))
+
+    async def wait_idle(self) -> None:
+        while self._running or self.queue:
+            await self._idle_waiters.park()
+
+    async def keep_time(self) -> None:
+        while True:
+            with self._alarm:
+                await trio.sleep_forever()
+            self._alarm, self._alarm_at = trio.CancelScope(), math.inf
+            now = trio.current_time()
+            for job in [*self._running, *self.queue]:
+                if job.reply and job.deadline <= now:
+                    self._expire(job)
+                elif job.reply:
+                    self._wake_by(job.deadline)
+            self._dispatch(now)
+
+    def _wake_by(self, time: float) -> None:
+        # Never moved later: an early alarm is cheaper than a timer change per request.
+        if time < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = time
+
+    def _dispatch(self, now: float) -> None:
+        if self._running:
+            return
+        if not self.queue:
+            if self._idle_waiters:
+                self._idle_waiters.unpark_all()
+            return
+        if self._worker is None:
+            return
+        batch = self.queue.take(now)
+        if not batch:
+            self._wake_by(self.queue.due())
+            return
+        self._running = batch
+        self._worker.run(batch, now)
+        for job in batch:
+            job.started = now
+        for observer in self._observers:
+            observer.batch_started(self._name, len(batch))
+
+    def _expire(self, job: Job) -> None:
+        place = "running" if job.started else "waiting for"
+        message = f"the time-out of {job.timeout:g} s passed while {place} model {self._name!r}"
+        self._abort(job, GerundError(Code.DEADLINE_EXCEEDED, message))
+
+    def _abort(self, job: Job, error: GerundError) -> None:
+        self.queue.discard(job)
+        self._finish(job, error)
+        if not self.queue:
+            self._idle_waiters.unpark_all()
+
+    def _finish(self, job: Job, outcome: Outcome) -> None:
+        reply, job.reply, job.abort = job.reply, None, None
+        if reply is None:
+            return
+        reply(outcome)
+        job.buffers = job.files = ()
+        self._budget.held -= job.size
+        self.counters.requests += 1
+        if isinstance(outcome, GerundError):
+            self.counters.failures += 1
+            code, times, tripped = outcome.code, (0.0, 0.0), outcome.code == Code.NON_FINITE
+            # A flood of refusals must not become a flood of log lines.
+            emit = log.debug if code in (Code.OVERLOADED, Code.CANCELLED) else log.info
+            request_id = job.fields["request_id"]
+            emit(
+                "request_failed", model=self._name, request_id=request_id, code=code, reason=outcome
+            )
+        else:
+            result = outcome[0]
+            code, tripped = "ok", "tripped" in result
+            times = result["queue_time"], result["compute_time"]
+        self.counters.overflows += tripped
+        for observer in self._observers:
+            observer.request_finished(self._name, code, *times, tripped)

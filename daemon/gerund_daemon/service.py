@@ -1,0 +1,91 @@
+"""The daemon's life: put the parts together, serve, reload, stop."""
+
+import signal
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from importlib import import_module
+
+import structlog
+import trio
+
+from gerund.errors import GerundError
+from gerund_daemon import systemd
+from gerund_daemon.listener import listening
+from gerund_daemon.logs import configure_logging
+from gerund_daemon.manager import ModelManager
+from gerund_daemon.operations import model_operations
+from gerund_daemon.server import Server
+from gerund_daemon.settings import Flags, Settings, read_settings
+from gerund_daemon.store import Store
+
+# Seconds that clients get to read their last replies.
+_LAST_REPLIES = 2.0
+
+log = structlog.get_logger()
+
+
+async def serve(flags: Flags, settings: Settings) -> None:
+    store = Store(settings.state_dir)
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+        # First, so that a client started beside the daemon waits in the backlog.
+        listening(settings.socket, settings.socket_mode) as listener,
+        store.opened() as records,
+    ):
+        async with trio.open_nursery() as nursery:
+            manager = ModelManager(settings, store, nursery)
+            operations = model_operations(manager)
+            if settings.http.address:
+                await nursery.start(import_module("gerund_daemon.http").serve, manager)
+            manager.restore(records)
+            server = Server(listener, manager, operations)
+            nursery.start_soon(server.serve)
+            nursery.start_soon(systemd.feed_watchdog)
+            log.info("ready", socket=listener.getsockname(), state_dir=store.root)
+            systemd.notify("READY=1")
+
+            await _reload_until_stopped(signals, flags, manager)
+            log.info("stopping")
+            systemd.notify("STOPPING=1")
+            server.stop_accepting()
+            nursery.start_soon(_hurry_on_signal, signals, nursery.cancel_scope)
+            await manager.stop()
+            with trio.move_on_after(_LAST_REPLIES):
+                await server.flush()
+            nursery.cancel_scope.cancel()
+    log.info("stopped")
+
+
+async def _reload_until_stopped(
+    signals: AsyncIterator[int], flags: Flags, manager: ModelManager
+) -> None:
+    while await anext(signals) == signal.SIGHUP:
+        systemd.notify_reloading()
+        try:
+            _apply(await trio.to_thread.run_sync(read_settings, flags), manager)
+        except GerundError as error:
+            log.error("reload_failed", reason=error)
+        systemd.notify("READY=1")
+
+
+def _apply(new: Settings, manager: ModelManager) -> None:
+    old = manager.settings
+    applied = replace(
+        new,
+        socket=old.socket,
+        socket_mode=old.socket_mode,
+        state_dir=old.state_dir,
+        http=replace(new.http, address=old.http.address),
+    )
+    manager.reconfigure(applied)
+    configure_logging(applied.log)
+    log.info("reloaded")
+    if applied != new:
+        log.warning("restart_needed", reason="the socket, state folder or HTTP address changed")
+
+
+async def _hurry_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
+    """A second Ctrl-C gives up on draining."""
+    while await anext(signals) != signal.SIGINT:
+        pass
+    scope.cancel()

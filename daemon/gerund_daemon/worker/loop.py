@@ -1,0 +1,135 @@
+"""The worker's conversation with the daemon: one `load`, then runs and questions in turn."""
+
+import gc
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from gerund.errors import Code, GerundError
+from gerund.format import read_gem
+from gerund.runtime.api import LoadOptions
+from gerund.runtime.model import LoadedModel
+from gerund.wire.codec import Buffer, Fields, Frame
+from gerund.wire.link import Link
+from gerund.wire.messages import failure
+from gerund.wire.models import ModelOptions
+from gerund_daemon.worker.debugging import Debugger
+from gerund_daemon.worker.faults import as_gerund_error
+from gerund_daemon.worker.inference import Inference
+from gerund_daemon.worker.warm_up import warm_up
+
+
+def serve(sock: socket.socket) -> None:
+    link = Link(sock)
+    frames = _frames(link)
+    installed = version("gerund")
+    with suppress(ConnectionError):
+        request = next(frames).header
+        try:
+            _check_version(request["version"], installed)
+            worker = _Worker(link, request)
+        except Exception as error:
+            link.send(failure(request["id"], as_gerund_error(error)))
+            # The daemon ends us; exiting first would read as a crash.
+            for _ in frames:
+                pass
+        else:
+            link.send({"id": request["id"], "result": worker.signature})
+            worker.serve(frames)
+
+
+def _frames(link: Link) -> Iterator[Frame]:
+    while True:
+        frames = link.receive()[::-1]
+        while frames:
+            yield frames.pop()
+
+
+def _check_version(daemon: str, installed: str) -> None:
+    if daemon != installed:
+        raise GerundError(
+            Code.VERSION_MISMATCH,
+            f"the running daemon is Gerund {daemon} but its workers are now Gerund {installed}; "
+            "restart the daemon",
+        )
+
+
+class _Worker:
+    def __init__(self, link: Link, request: Fields) -> None:
+        options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
+        compiled = read_gem(Path(request["path"]))
+        self._link = link
+        self._model = model = LoadedModel(compiled, _load_options(options, limits))
+        if options.max_batch > 1:
+            model.check_batchable()
+        warm_up(model, compiled)
+        self._debugger = Debugger(model, compiled, options, self._emit)
+        self._inference = Inference(model, self._debugger, options, limits)
+        self.signature = {
+            "checksum": compiled.checksum,
+            "inputs": [asdict(spec) for spec in model.inputs],
+            "outputs": [asdict(spec) for spec in model.outputs],
+        }
+        # Collections in the middle of a request need not walk the graph.
+        gc.freeze()
+
+    def serve(self, frames: Iterator[Frame]) -> None:
+        while True:
+            self._serve_next(frames)
+
+    def _serve_next(self, frames: Iterator[Frame]) -> None:
+        batch = [next(frames)]
+        if batch[0].header["op"] != "infer":
+            self._answer(batch[0].header)
+            return
+        while "more" in batch[-1].header:
+            batch.append(next(frames))
+        for header, buffers in self._inference.answers(batch):
+            self._link.send(header, buffers)
+        try:
+            self._debugger.after_replies()
+        except Exception as error:
+            as_gerund_error(error)
+
+    def _emit(self, event: Fields, buffers: Sequence[Buffer] = ()) -> None:
+        self._link.send({"event": event}, buffers)
+
+    def _answer(self, question: Fields) -> None:
+        try:
+            result = self._control(question["op"], question)
+            if "id" in question:
+                self._link.send({"id": question["id"], "result": result})
+        except Exception as error:
+            reply = failure(question.get("id"), as_gerund_error(error))
+            if "id" in question:
+                self._link.send(reply)
+
+    def _control(self, op: str, fields: Fields) -> Fields:
+        if op == "ping":
+            return {}
+        if op == "release":
+            self._inference.release(fields["session"], fields.get("kept"))
+            return {}
+        if op != "describe":
+            return self._debugger.control(op, fields)
+        described = {"runtime": self._model.describe(), "kept_bytes": self._inference.kept_bytes}
+        if fields["plan"]:
+            shapes = fields["shapes"] and {k: tuple(v) for k, v in fields["shapes"].items()}
+            described["plan"] = self._model.describe_plan(shapes)
+        return described
+
+
+def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
+    threads = options.threads
+    if threads is None and len(os.sched_getaffinity(0)) > limits["max_threads"]:
+        threads = limits["max_threads"]
+    return LoadOptions(
+        device=options.device,
+        threads=threads,
+        guard=options.guard,
+        memory_limit=limits["max_arena_bytes"],
+    )

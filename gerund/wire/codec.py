@@ -1,0 +1,169 @@
+"""Frames to bytes and back, with no I/O: two lengths, a msgpack map, then raw bytes."""
+
+import mmap
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import msgpack
+
+from gerund.errors import Code, GerundError
+
+Fields: TypeAlias = dict[str, Any]
+# Flat bytes: len() is the size.
+Buffer: TypeAlias = bytes | bytearray | memoryview
+# Told a payload's size before it is allocated; raises GerundError to have it skipped.
+Admit: TypeAlias = Callable[[int], None]
+
+_PREFIX = struct.Struct("<IQ")
+# From here a payload gets pages of its own, which cost nothing until bytes arrive.
+_MAPPED_PAYLOAD = 8 << 20
+
+
+@dataclass(slots=True)
+class Frame:
+    header: Fields
+    payload: Buffer = b""
+    # Open files that came with the frame.
+    files: Sequence[Any] = ()
+    # Why the payload was skipped.
+    refusal: GerundError | None = None
+
+
+def encode(header: Fields, buffers: Sequence[Buffer] = ()) -> list[Buffer]:
+    """The pieces of one frame, whose payload is `buffers` end to end. They are not copied."""
+    packed = msgpack.packb(header, unicode_errors="backslashreplace")
+    return [_PREFIX.pack(len(packed), sum(map(len, buffers))) + packed, *buffers]
+
+
+class Decoder:
+    """Bytes in, frames out.
+
+    Bytes that are no frame raise `protocol_error`, after which the stream is useless. A frame
+    that only passes a limit comes out at once with a `refusal`, and the stream goes on.
+    """
+
+    def __init__(
+        self,
+        max_header_bytes: int = 2**32,
+        max_nesting: int | None = None,
+        admit: Admit | None = None,
+    ) -> None:
+        self._max_header_bytes = max_header_bytes
+        self._max_nesting = max_nesting
+        self._admit = admit
+        self._unparsed = bytearray()
+        self._unfinished: Frame | None = None
+        self._to_skip = 0
+        # The part of a payload that is still to come. Read into it, then call `filled`.
+        self.gap: memoryview | None = None
+
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._unparsed or self._unfinished or self._to_skip)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self._unparsed) + (len(self._unfinished.payload) if self._unfinished else 0)
+
+    def filled(self, count: int) -> list[Frame]:
+        assert self.gap is not None and self._unfinished is not None
+        self.gap = self.gap[count:]
+        if self.gap:
+            return []
+        frame, self._unfinished, self.gap = self._unfinished, None, None
+        return [frame]
+
+    def feed(self, data: bytes) -> list[Frame]:
+        frames = []
+        if self.gap is not None:
+            count = min(len(self.gap), len(data))
+            self.gap[:count] = data[:count]
+            frames = self.filled(count)
+            data = data[count:]
+        self._unparsed += data
+        while self._unparsed and (frame := self._next_frame()):
+            frames.append(frame)
+        return frames
+
+    def _next_frame(self) -> Frame | None:
+        unparsed = self._unparsed
+        if self._to_skip:
+            self._skip()
+        if len(unparsed) < _PREFIX.size:
+            return None
+        header_size, payload_size = _PREFIX.unpack_from(unparsed)
+        if header_size > self._max_header_bytes:
+            raise GerundError(
+                Code.PROTOCOL_ERROR,
+                f"a frame's header has {header_size} bytes; "
+                f"max_header_bytes is {self._max_header_bytes}",
+            )
+        start = _PREFIX.size + header_size
+        if len(unparsed) < start:
+            return None
+        frame = Frame(_parse_header(unparsed[_PREFIX.size : start]))
+        del unparsed[:start]
+        try:
+            if self._max_nesting is not None:
+                check_nesting(frame.header, self._max_nesting)
+            if payload_size and self._admit:
+                self._admit(payload_size)
+        except GerundError as refusal:
+            frame.refusal = refusal.with_traceback(None)
+            self._to_skip = payload_size
+            self._skip()
+            return frame
+        if len(unparsed) >= payload_size:
+            frame.payload = unparsed[:payload_size]
+            del unparsed[:payload_size]
+            return frame
+        frame.payload = payload = _allocate(payload_size)
+        payload[: len(unparsed)] = unparsed
+        self._unfinished, self.gap = frame, payload[len(unparsed) :]
+        unparsed.clear()
+        return None
+
+    def _skip(self) -> None:
+        count = min(self._to_skip, len(self._unparsed))
+        del self._unparsed[:count]
+        self._to_skip -= count
+
+
+def check_nesting(fields: Fields, limit: int) -> None:
+    level: list[Any] = [fields]
+    for _ in range(limit):
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return
+    raise GerundError(Code.RESOURCE_EXHAUSTED, f"a message nests deeper than max_nesting, {limit}")
+
+
+def _parse_header(packed: bytearray) -> Fields:
+    try:
+        header = msgpack.unpackb(packed)
+    except (ValueError, TypeError) as error:
+        reason = str(error) or type(error).__name__
+        raise GerundError(
+            Code.PROTOCOL_ERROR, f"a frame's header is not valid msgpack: {reason}"
+        ) from None
+    if type(header) is not dict:
+        raise GerundError(Code.PROTOCOL_ERROR, "a frame's header is not a map")
+    return header
+
+
+def _allocate(size: int) -> memoryview:
+    if size < _MAPPED_PAYLOAD:
+        return memoryview(bytearray(size))
+    try:
+        return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    except (OSError, OverflowError):
+        raise GerundError(
+            Code.RESOURCE_EXHAUSTED, f"no memory for a frame of {size} bytes"
+        ) from None

@@ -1,0 +1,98 @@
+"""A real daemon on a private socket, for any test."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gerund_client import Client, GerundError
+
+PATIENCE = 60
+
+
+def wait_until(condition, patience=PATIENCE):
+    """The condition's first true value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+class Daemon:
+    """`with Daemon() as daemon:` starts gerundd, and afterwards stops it and removes its files."""
+
+    def __init__(self, *arguments, config="", env=None, launcher=()):
+        # pytest's tmp_path can pass the 107 bytes that a socket's path may have.
+        self.folder = Path(tempfile.mkdtemp(prefix="gerund-"))
+        self.socket = self.folder / "gerund.sock"
+        self.state_dir = self.folder / "state"
+        self.config = self.folder / "gerund.toml"
+        self.config.write_text(config)
+        self.command = [
+            *(sys.executable, "-m", "gerund_daemon"),
+            *("--socket", str(self.socket), "--state-dir", str(self.state_dir)),
+            *("--config", str(self.config), *map(str, arguments)),
+        ]
+        self.launcher = list(launcher)
+        self.env = os.environ | (env or {})
+        self.process = None
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    def client(self):
+        return Client(self.socket)
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def spawn(self):
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(self.launcher + self.command, stderr=log, env=self.env)
+
+    def start(self):
+        self.spawn()
+        wait_until(self._answers)
+
+    def stop(self, signal_number=signal.SIGTERM):
+        """The exit status."""
+        self.process.send_signal(signal_number)
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def close(self):
+        try:
+            if self.process:
+                self.stop()
+        finally:
+            shutil.rmtree(self.folder)
+
+    def _answers(self):
+        assert self.process.poll() is None, f"gerundd exited:\n{self.log()}"
+        try:
+            with self.client() as client:
+                return client.status()
+        except GerundError:
+            return None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close()
