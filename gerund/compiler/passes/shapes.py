@@ -41,7 +41,7 @@ class _Simplifier:
         content = self._contents.get(node.output) if is_pure(node) and node.outputs[0] else None
         if content is not None:
             return self._simplify_arithmetic(node, content)
-        if kind(node) in ("Expand", "Reshape") and _keeps_shape(node):
+        if _changes_nothing(node):
             return forward(self._rewriter, node, node.input(0))
         for value in filter(None, node.outputs):
             self._note_sizes(value)
@@ -82,9 +82,10 @@ class _Simplifier:
             return False
         if node.output.rank == 0:
             part = self._part(size)
-            if node.inputs == [part]:
+            if node.input(0) is part:
                 return False
-            self._rewriter.replace(node, "Squeeze", [part])
+            scalar = self._graph.new_constant("scalar", np.empty(0, INT64))
+            self._rewriter.replace(node, "Reshape", [part, scalar])
             return True
         origin, axis = self._origins[size]
         if kind(node) == "Shape" and node.input(0) is origin:
@@ -123,8 +124,12 @@ def _key(size: Dim) -> Hashable:
     return INT64, (1,), size
 
 
-def _keeps_shape(node: Node) -> bool:
-    return node.output.shape is not None and node.output.shape == node.input(0).shape
+def _changes_nothing(node: Node) -> bool:
+    if kind(node) == "Concat":
+        return len(node.inputs) == 1
+    if kind(node) not in ("Expand", "Reshape") or node.output.shape is None:
+        return False
+    return node.output.shape == node.input(0).shape
 
 
 def _same_parts(given: Sequence[Value | None], wanted: Sequence[Value]) -> bool:

@@ -1,0 +1,134 @@
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gerund
+from gerund.compiler import compile_model
+from gerund.format import is_gem, read_gem, write_gem
+from gerund.graph import GraphBuilder
+from gerund.graph.dtypes import ONNX_TYPES
+from gerund.graph.text import format_graph
+from tests.compiler.support import floats, refusal
+from tests.format.sample import sample_model, seal, split
+
+# Written by the first release from `sample_model`. Never regenerate it.
+VERSION_1 = Path(__file__).with_name("version-1.gem")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gem"
+
+
+def test_a_version_1_file_still_runs(device):
+    with gerund.Session(device) as session:
+        session.add_graph(0, VERSION_1)
+        x = floats([1, 1], [-2, 0], [4, 4])
+        first = session.run_graph(0, {"x": x})
+        second = session.run_graph(0, {"x": x, "flip": np.array(False)})
+    assert first["y"].tolist() == [[-4, -6, -6], [1, 2, 2], [-16, -16, -16]]
+    assert second["y"].tolist() == [[4, 6, 6], [1, 2, 2], [16, 16, 16]]
+    assert (first["before"].tolist(), second["before"].tolist()) == ([0, 0], [3, 5])
+
+
+def test_everything_survives_a_round_trip(path):
+    model = sample_model()
+    checksum = write_gem(model, path)
+    read = read_gem(path)
+    assert (read.checksum, read.shapes, read.optimisation) == (checksum, [{"x": (2, 2)}], 1)
+    assert format_graph(read.source) == format_graph(model.source)
+    assert format_graph(read.graph) == format_graph(model.graph)
+    assert read.graph.inputs[0].aliases == ["held"]
+    assert any(node.control_inputs for node in read.graph.nodes())
+
+
+def test_writing_is_deterministic_and_follows_the_manual(path):
+    checksums = {write_gem(sample_model(), path) for _ in range(2)}
+    assert checksums == {write_gem(read_gem(path), path)}
+    header, weights = split(path.read_bytes())
+    assert seal(header.SerializeToString(), weights) == path.read_bytes()
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_arrays_of_every_type_come_back_aligned_and_read_only(path, shape):
+    b = GraphBuilder()
+    arrays = [
+        np.arange(1, np.prod(shape) + 1).reshape(shape).astype(t) for t in ONNX_TYPES.values()
+    ]
+    for array in arrays:
+        b.output(str(array.dtype), b.constant(array))
+    write_gem(compile_model(b.build()), path)
+    for value, array in zip(read_gem(path).graph.outputs.values(), arrays, strict=True):
+        read = value.constant
+        assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, shape, array.tobytes())
+        assert not read.flags.writeable
+        assert read.ctypes.data % 64 == 0
+
+
+def test_identical_weights_are_stored_once(path):
+    b, weights = GraphBuilder(), np.arange(2**18, dtype=np.float32)
+    x = b.input("x", np.float32, [1])
+    b.output("y", b.op("Add", x, weights))
+    b.output("z", b.op("Add", x, b.op("Reshape", weights, np.array([2, -1]))))
+    write_gem(compile_model(b.build()), path)
+    assert path.stat().st_size < 1.01 * weights.nbytes
+
+
+def test_reading_does_not_import_onnx():
+    code = (
+        "import sys, gerund.format as f; f.read_gem(sys.argv[1]); sys.exit('onnx' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, VERSION_1]).returncode == 0
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "fsync", fail)
+    assert refusal(write_gem, sample_model(), path).startswith("resource_exhausted: cannot write")
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    assert "not a regular file" in refusal(write_gem, sample_model(), path)
+
+
+def test_is_gem(path):
+    assert is_gem(VERSION_1)
+    assert not is_gem(path)
+    assert not is_gem(__file__)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: b"", "not a .gem file"),
+        (lambda content: b"PK" + content, "not a .gem file"),
+        (lambda content: content[:10], "truncated"),
+        (lambda content: content[:-1], "truncated"),
+        (lambda content: content + b"\0", "damaged"),
+        (lambda content: content[:-1] + b"\1", "checksum does not match"),
+        (lambda content: seal(b"\xff\xff", b""), "not a protobuf message"),
+    ],
+)
+def test_damaged_files(path, damage, message):
+    path.write_bytes(damage(VERSION_1.read_bytes()))
+    refused = refusal(read_gem, path)
+    assert refused.startswith(f"invalid_model: {str(path)!r}")
+    assert message in refused
+
+
+def test_a_newer_version_is_named_with_ours(path):
+    content = VERSION_1.read_bytes()
+    path.write_bytes(content[:8] + b"\7" + content[9:])
+    refused = refusal(read_gem, path)
+    assert refused.startswith("version_mismatch")
+    assert "format version 7, and this Gerund reads version 1" in refused

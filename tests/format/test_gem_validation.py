@@ -1,0 +1,129 @@
+"""Files whose checksum is right and whose content is not."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gerund.errors import GerundError
+from gerund.format import read_gem
+from gerund.graph.text import format_graph
+from tests.compiler.support import floats, refusal, run
+from tests.format.sample import seal, split
+
+CONTENT = Path(__file__).with_name("version-1.gem").read_bytes()
+SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("validation") / "model.gem"
+
+
+def store(path, content):
+    # An earlier model may still map the old file.
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def edited(path, edit):
+    header, weights = split(CONTENT)
+    edit(header, {node.op_type: node for node in header.graphs[header.optimised].nodes})
+    return store(path, seal(header.SerializeToString(), weights))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda h, n: setattr(h.tensors[0], "offset", 2**40), "past the end"),
+        (lambda h, n: setattr(h.tensors[0], "offset", 4), "misaligned"),
+        (lambda h, n: h.tensors[0].sizes.append(2**62), "past the end"),
+        (lambda h, n: setattr(h.tensors[0], "dtype", 8), "string is not supported"),
+        (lambda h, n: setattr(h, "source", h.optimised), "used twice"),
+        (lambda h, n: setattr(n["If"].attributes[1].setting, "graph", h.optimised), "out of order"),
+        (lambda h, n: setattr(n["If"].attributes[0].setting, "integer", 0), "takes at most 1"),
+        (lambda h, n: n["MatMul"].inputs.append(999), "refers to value 999"),
+        (lambda h, n: n["MatMul"].inputs.append(n["Pad"].outputs[0]), "no earlier node computes"),
+        (lambda h, n: n["MatMul"].control_inputs.append(5), "refers to earlier node 5"),
+        (lambda h, n: n["MatMul"].inputs.pop(), "takes at least 2"),
+        (lambda h, n: n["Pad"].outputs.append(n["MatMul"].outputs[0]), "already exists"),
+        (lambda h, n: n["Assign"].inputs.reverse(), "not a variable"),
+        (lambda h, n: n["Variable"].attributes.pop(), "lacks its attribute initial"),
+        (lambda h, n: setattr(n["LeakyRelu"].attributes[0].setting, "text", "a"), "to be float"),
+        (lambda h, n: setattr(n["Pad"], "op_type", "Relayout"), "unsupported operator"),
+        (lambda h, n: setattr(n["Pad"], "opset", 999), "has opset 999"),
+        (lambda h, n: setattr(h.graphs[h.optimised].values[0], "dtype", 7), "int64"),
+        (lambda h, n: h.shapes[0].inputs[0].sizes.append(3), "got [2, 2, 3]"),
+        (lambda h, n: h.graphs[h.source].outputs.pop(), "differ in their inputs or outputs"),
+    ],
+)
+def test_contradictions_are_named(path, edit, message):
+    assert message in refusal(read_gem, edited(path, edit))
+
+
+def test_stored_types_are_not_trusted(path):
+    def lie(header, nodes):
+        value = header.graphs[header.optimised].values[nodes["MatMul"].outputs[0]]
+        value.dtype, value.shape.dimensions[1].size = 2, 1
+
+    text = format_graph(read_gem(edited(path, lie)).graph)
+    assert "MatMul: float32[batch, 2] = MatMul" in text
+
+
+@SEEDED
+@given(st.integers(0, len(CONTENT) - 1), st.integers(1, 255))
+def test_any_changed_byte_is_noticed(path, position, flipped):
+    content = bytearray(CONTENT)
+    content[position] ^= flipped
+    with pytest.raises(GerundError):
+        read_gem(store(path, content))
+
+
+def read_and_run(path):
+    """Anything but an answer or a typed error fails the test."""
+    with suppress(GerundError):
+        run(read_gem(path), {"x": floats([1, 2]), "flip": np.array(True)})
+
+
+@SEEDED
+@given(st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 255)), min_size=1, max_size=3))
+def test_changed_header_bytes_give_typed_errors(path, changes):
+    header, weights = split(CONTENT)
+    raw = bytearray(header.SerializeToString())
+    for position, byte in changes:
+        raw[position % len(raw)] = byte
+    read_and_run(store(path, seal(bytes(raw), weights)))
+
+
+def fields(message):
+    """Each field that is set, at any depth, with the message that has it."""
+    for field, value in message.ListFields():
+        yield message, field
+        if field.message_type:
+            for inner in value if field.is_repeated else [value]:
+                yield from fields(inner)
+
+
+@SEEDED
+@given(st.randoms(use_true_random=True))
+def test_changed_header_fields_give_typed_errors(path, random):
+    header, weights = split(CONTENT)
+    words = ["", "x", "Loop", "Scan", "Add", "Assign", "Variable", "Conv", "Cast", "captures", "to"]
+    for message, field in random.sample(list(fields(header)), random.randint(1, 2)):
+        value = getattr(message, field.name)
+        number = random.choice([0, 1, 2, 3, 5, 7, 9, 12, 64, 2**31 - 1])
+        if field.is_repeated and random.random() < 0.5:
+            random.choice([value.pop, value.reverse, lambda v=value: v.append(v[0])])()
+        elif field.message_type or isinstance(value, float):
+            message.ClearField(field.name)
+        else:
+            new = random.choice(words) if field.type == field.TYPE_STRING else number
+            if field.is_repeated:
+                value[random.randrange(len(value))] = new
+            else:
+                setattr(message, field.name, new)
+    read_and_run(store(path, seal(header.SerializeToString(), weights)))
