@@ -1,6 +1,20 @@
 """The kernel families for convolution, pooling and resizing."""
 
 from gerund.drivers.cpu.kernel import Family
-from gerund.drivers.cpu.kernels.spatial import convolution, pooling
+from gerund.drivers.cpu.kernels.spatial import (
+    convolution,
+    global_pooling,
+    group_normalization,
+    local_response,
+    pooling,
+    resize,
+)
 
-FAMILIES: tuple[Family, ...] = (convolution, pooling)
+FAMILIES: tuple[Family, ...] = (
+    convolution,
+    pooling,
+    global_pooling,
+    resize,
+    local_response,
+    group_normalization,
+)

@@ -4,13 +4,13 @@ import math
 
 from gerund.drivers.cpu.emitter import supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
+from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.depthwise import Depthwise
 from gerund.drivers.cpu.kernels.spatial.direct import Direct
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.winograd_choice import Winograd, choose_tile
 from gerund.graph import Node
-from gerund.graph.dtypes import FLOAT32, HALF_TYPES
 from gerund.lower.convolution import Convolution
 from gerund.lower.layout import lies_channels_last
 from gerund.ops.operator import dtype_of
@@ -50,7 +50,7 @@ class ConvolutionKernel:
 def supports(node: Node) -> bool:
     """Whatever the layouts: fusion asks before they are chosen."""
     form = node.form
-    if not isinstance(form, Convolution) or dtype_of(node) not in (FLOAT32, *HALF_TYPES):
+    if not isinstance(form, Convolution) or dtype_of(node) not in SINGLE_OR_HALF:
         return False
     filters = Filters(form)
     return (

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes
+from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
-from gerund.graph.dtypes import FLOAT32, HALF_TYPES
+from gerund.graph.dtypes import FLOAT32
 from gerund.lower.layout import lies_channels_last
 from gerund.ops.operator import dtype_of
 from gerund.ops.windows import pool_window
@@ -79,7 +80,8 @@ class Pool:
 def supports(node: Node) -> bool:
     return (
         node.op_type in OP_TYPES
-        and dtype_of(node) in (FLOAT32, *HALF_TYPES)
+        and not node.domain
+        and dtype_of(node) in SINGLE_OR_HALF
         and not any(node.outputs[1:])
         and lies_channels_last(node.input(0))
         and lies_channels_last(node.output)

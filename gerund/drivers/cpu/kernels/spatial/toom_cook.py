@@ -90,7 +90,7 @@ def _with_roots(roots: Sequence[Fraction]) -> Row:
 
 
 def transform(matrix: Matrix, values: Sequence[Val]) -> list[Val]:
-    """`matrix @ values`. Neighbouring rows or columns that differ only in signs share their sums."""
+    """`matrix @ values`. Neighbouring rows or columns that differ only in signs share sums."""
     columns, terms = [list(column) for column in zip(*matrix, strict=True)], list(values)
     for i in range(len(columns) - 1):
         if _are_mirrored(columns[i], columns[i + 1]):
