@@ -45,6 +45,8 @@ def test_runs_of_every_short_length(lanes):
         x = sample((3, length + 1))
         found = run_operator("Slice", x, integers(1), integers(99), integers(1), lanes=lanes)
         np.testing.assert_array_equal(found, x[:, 1:])
+        bounds = integers(-1), integers(0), integers(1), integers(-1)
+        np.testing.assert_array_equal(run_operator("Slice", x, *bounds, lanes=lanes), x[:, :0:-1])
 
 
 def test_slice_with_steps():
@@ -99,3 +101,22 @@ def test_copies_trip_the_guard_and_keep_every_bit():
     (found,), tripped = run_node(make_node("Transpose", [x]), [x])
     assert tripped
     assert found.tobytes() == x.T.tobytes()
+
+
+def test_gather_nd_and_scatter_nd():
+    x = sample((6, 7, 8, 21))
+    for depth in (1, 2, 4):
+        indices = sample((6, 50, depth), "int64") % 12 - 6
+        updates = sample((6, 50, *x.shape[depth:]), seed=1)
+        assert_like_numpy("GatherND", x, indices)
+        assert_like_numpy("GatherND", x, indices[..., :3], batch_dims=1)
+        assert_like_numpy("ScatterND", x, indices, updates)
+    assert_like_numpy("ScatterND", x, indices[:0], updates[:0])
+
+
+@pytest.mark.parametrize("op_type", ["GatherND", "ScatterND"])
+def test_one_bad_index_of_a_tuple_faults(op_type):
+    arrays = [sample((3, 5)), integers(2, 4, 2, 5).reshape(2, 2), sample((2,))]
+    arrays, shape = (arrays, (3, 5)) if op_type == "ScatterND" else (arrays[:2], (2,))
+    with pytest.raises(TaskFault, match=rf"{op_type} 'n': index 5 .* \[3, 5\]"):
+        run_node(make_node(op_type, arrays), arrays, shapes=[shape])

@@ -20,11 +20,12 @@ OP_TYPES = frozenset({"Gather", "GatherElements"})
 
 _BUFFERS = (Ref.output(), Ref.input(0), Ref.input(1))
 # What finding a slice costs, in elements copied.
-_LOOKUP_COST = 16
+LOOKUP_COST = 16
 
 
 @contextmanager
-def _in_range(k: TileCode, given: Val, size: Val) -> Iterator[Val]:
+def in_range(k: TileCode, given: Val, size: Val) -> Iterator[Val]:
+    """A block that runs with the index counted from the front, or else a fault."""
     given = given.to(INT64)
     index = select(given < 0, given + size, given)
     with k.when((index >= 0) & (index < size), likely=True):
@@ -45,7 +46,7 @@ class GatherSlices:
         first = k.tile * per_tile
         for position in k.range(first, (first + per_tile).at_most(slices)):
             outer, pick = divmod(position, picks)
-            with _in_range(k, indices[pick], size) as index:
+            with in_range(k, indices[pick], size) as index:
                 source = data + (outer * size + index) * length
                 self.element.copy(k, output + position * length, source, length, (1, 1))
 
@@ -62,7 +63,7 @@ class GatherElements:
         walk = Walk(k, 2)
         for (at, data_at), length, _ in walk.runs():
             for i in k.range(length):
-                with _in_range(k, indices[at + i], size) as index:
+                with in_range(k, indices[at + i], size) as index:
                     found = data_at + i * walk.strides[1] + index * stride
                     output[at + i] = self.element.load(k, data, found)
 
@@ -84,13 +85,13 @@ class Gather:
         if self._node.op_type == "Gather":
             picks = math.prod(indices)
             slices = math.prod(data[:axis]) * picks
-            tiles, per_tile = self._context.split(slices, length + _LOOKUP_COST)
+            tiles, per_tile = self._context.split(slices, length + LOOKUP_COST)
             integers = [slices, per_tile, picks, size, length]
         else:
             strides = strides_of(data, None)
             strides[axis] = 0
             axes = coalesce(indices, (strides_of(indices, None), strides))
-            tiles, walk = plan_walk(self._context, axes, _LOOKUP_COST // 2)
+            tiles, walk = plan_walk(self._context, axes, LOOKUP_COST // 2)
             integers = [size, length, *walk]
         return CpuLaunch(
             [Phase(self._function, tiles, _BUFFERS, integers)],

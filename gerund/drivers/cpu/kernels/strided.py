@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.dsl import Pointer, Val, transpose
+from gerund.drivers.cpu.dsl import Pointer, Val, shuffle, transpose
 from gerund.drivers.cpu.emitter import check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
 from gerund.drivers.cpu.tile import TileCode
@@ -62,7 +62,7 @@ class Element:
         target_step, source_step = map(k.index, steps)
         lanes = 4 * k.lanes // self.dtype.itemsize
         is_dense = (target_step == 1) & (length >= lanes)
-        copies, fills = is_dense & (source_step == 1), is_dense & (source_step == 0)
+        copies, fills, reverses = (is_dense & (source_step == step) for step in (1, 0, -1))
         # The last vector overlaps the one before it, which beats a masked store.
         last = length - lanes
         with k.when(copies):
@@ -76,7 +76,12 @@ class Element:
             for i in k.range(0, last, lanes):
                 to.store(i, value, lanes)
             to.store(last, value, lanes)
-        with k.when(~(copies | fills)):
+        with k.when(reverses):
+            for i in k.range(0, length, lanes):
+                at = i.at_most(last)
+                backwards = self.load(k, start, 1 - lanes - at, lanes)
+                to.store(at, shuffle(backwards, reversed(range(lanes))))
+        with k.when(~(copies | fills | reverses)):
             for i in k.range(length):
                 to[i * target_step] = self.load(k, start, i * source_step)
 
@@ -161,7 +166,7 @@ class Copier:
             for across in axes:
                 if across[2] == 1:
                     return self._transpose(self._transposed, axes, across, (target, source))
-        tiles, integers = plan_walk(self._context, axes, 1 if source_stride in (0, 1) else 4)
+        tiles, integers = plan_walk(self._context, axes, 1 if abs(source_stride) <= 1 else 4)
         return Phase(self._runs, tiles, (target, source), integers)
 
     def _transpose(
