@@ -134,6 +134,8 @@ def _clip(node: Node, x: Array, low: Array | None = None, high: Array | None = N
 
 
 def _prelu_shape(node: Node, x: Operand, slope: Operand) -> Shape:
+    if node.opset < 7 and any(dim != 1 for dim in slope.shape):
+        raise NotImplementedError("a slope per channel, as before opset 7, is not supported")
     expect_broadcast_to(slope, x.shape, "the slope")
     return x.shape
 

@@ -94,9 +94,20 @@ def _scatter_nd_shape(node: Node, x: Operand, indices: Operand, updates: Operand
     return x.shape
 
 
+def _scatter_mean(x: Array, positions: tuple[Array, ...], updates: Array) -> Array:
+    """The mean of each element with its updates, in a type wide enough for their sum."""
+    exact = x.dtype.kind in "iu"
+    totals, counts = x.astype(object if exact else np.float64), np.ones(x.shape, int)
+    np.add.at(totals, positions, updates.astype(totals.dtype))
+    np.add.at(counts, positions, 1)
+    return np.asarray(totals // counts if exact else totals / counts).astype(x.dtype)
+
+
 def _scatter(node: Node, x: Array, positions: tuple[Array, ...], updates: Array) -> Array:
     result = x.copy()
-    reduction = choice(node, "reduction", "none", *_COMBINERS)
+    reduction = choice(node, "reduction", "none", "mean", *_COMBINERS)
+    if reduction == "mean":
+        return _scatter_mean(x, positions, updates)
     if reduction == "none":
         result[positions] = updates
     else:
@@ -115,7 +126,7 @@ def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
 _INDEXED = typed(indices=(1,))
 
 OPERATORS = (
-    Operator("Gather", _gather_shape, _gather, _INDEXED, symbolic=moving(_gather)),
+    Operator("Gather", _gather_shape, _gather, _INDEXED, symbolic=moving(_gather), moves_data=True),
     Operator(
         "GatherElements",
         _gather_elements_shape,

@@ -175,19 +175,36 @@ def _tile_shape(node: Node, x: Operand, repeats: Operand) -> Shape:
 
 
 OPERATORS = (
-    Operator("Transpose", _transpose_shape, _transpose, symbolic=moving(_transpose)),
+    Operator(
+        "Transpose", _transpose_shape, _transpose, symbolic=moving(_transpose), moves_data=True
+    ),
     Operator(
         "Concat",
         _concat_shape,
         _concat,
         typed(),
         symbolic=lambda node, *inputs: _concat(node, *map(content, inputs)),
+        moves_data=True,
     ),
-    Operator("Split", _split_shape, _split, typed(indices=(1,)), (1,)),
+    Operator("Split", _split_shape, _split, typed(indices=(1,)), (1,), moves_data=True),
     Operator(
-        "Slice", _slice_shape, _slice, typed(indices=(1, 2, 3, 4)), (1, 2, 3, 4), moving(_slice)
+        "Slice",
+        _slice_shape,
+        _slice,
+        typed(indices=(1, 2, 3, 4)),
+        (1, 2, 3, 4),
+        moving(_slice),
+        moves_data=True,
     ),
-    Operator("Expand", _expand_shape, _expand, typed(indices=(1,)), (1,), moving(_expand)),
+    Operator(
+        "Expand",
+        _expand_shape,
+        _expand,
+        typed(indices=(1,)),
+        (1,),
+        moving(_expand),
+        moves_data=True,
+    ),
     Operator(
         "Tile",
         _tile_shape,

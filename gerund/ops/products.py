@@ -49,19 +49,19 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _gemm_shape(node: Node, a: Operand, b: Operand, c: Operand | None = None) -> Shape:
-    expect_rank(a.shape, 2, "A")
+    if node.opset < 29:
+        expect_rank(a.shape, 2, "A")
     expect_rank(b.shape, 2, "B")
     _, _, transpose_a, transpose_b = gemm_parameters(node)
-    shape = product_shape(
-        a.shape[::-1] if transpose_a else a.shape, b.shape[::-1] if transpose_b else b.shape
-    )
+    left = a.shape[:-2] + a.shape[-2:][::-1] if transpose_a else a.shape
+    shape = product_shape(left, b.shape[::-1] if transpose_b else b.shape)
     expect_broadcast_to(c, shape, "C")
     return shape
 
 
 def _gemm(node: Node, a: Array, b: Array, c: Array | None = None) -> Any:
     alpha, beta, transpose_a, transpose_b = gemm_parameters(node)
-    product = (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+    product = matmul(a.mT if transpose_a and a.ndim > 1 else a, b.T if transpose_b else b)
     if alpha != 1:
         product = alpha * product
     if c is None or beta == 0:

@@ -6,9 +6,24 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from gerund.graph import Array, Node
 from gerund.ops.registry import effective_type
+
+
+class Normalizer(OpRun):
+    """Replaces the reference kernel, whose MAX norm takes magnitudes where the spec does not."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _run(self, x: Array, norm: str = "MAX") -> tuple[Array]:
+        rows = x.astype(np.float32)
+        if norm == "MAX":
+            size = rows.max(-1, keepdims=True)
+        else:
+            size = np.linalg.norm(rows, ("L1", "L2").index(norm) + 1, -1, keepdims=True)
+        return (np.where(size == 0, rows, rows / size),)
 
 
 def has_reference(op_type: str, domain: str, opset: int) -> bool:
@@ -21,7 +36,8 @@ def has_reference(op_type: str, domain: str, opset: int) -> bool:
         "ai.onnx.ml": aionnxml.load_op,
         "ai.onnx.preview.training": aionnx_preview_training.load_op,
     }
-    if domain not in loaders:
+    # ImageDecoder needs Pillow, which Gerund does not depend on.
+    if domain not in loaders or op_type == "ImageDecoder":
         return False
     try:
         loaders[domain](domain, op_type, opset)
@@ -53,7 +69,8 @@ def run_reference(node: Node, inputs: Sequence[Array | None]) -> list[Array | No
     # Copies, because some reference kernels write to their inputs.
     feeds = {name: np.array(array) for name, array in zip(names, inputs, strict=True) if name}
     try:
-        results = ReferenceEvaluator(graph, opsets={node.domain: node.opset}).run(None, feeds)
+        opsets = {node.domain: node.opset}
+        results = ReferenceEvaluator(graph, opsets, new_ops=[Normalizer]).run(None, feeds)
     except NotImplementedError:
         raise
     except (RuntimeError, TypeError, AssertionError) as error:

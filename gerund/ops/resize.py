@@ -113,14 +113,13 @@ def _coordinates(node: Node, size: int, stretch: _Stretch) -> Array:
     transform = _transform(node)
     # A float32 scale such as 0.6 is meant as the decimal, which float32 arithmetic recovers.
     index = np.arange(output, dtype=np.float32 if isinstance(grown, np.float32) else np.float64)
-    exact_length = size * float(grown) / base
     position: Any
     if transform == "asymmetric":
         position = index * base / grown
     elif transform == "tf_half_pixel_for_nn":
         position = (index + 0.5) * base / grown
     elif transform == "align_corners":
-        position = index * (size - 1) / (exact_length - 1) if output > 1 else index
+        position = index * (size - 1) / (output - 1) if output > 1 else index
     elif transform == "tf_crop_and_resize":
         start, end = stretch.region
         share = index / (output - 1) if output > 1 else index + 0.5
@@ -130,7 +129,7 @@ def _coordinates(node: Node, size: int, stretch: _Stretch) -> Array:
     else:
         position = (index + 0.5) * base / grown - 0.5
         if transform == "half_pixel_symmetric":
-            position = position + size / 2 * (1 - output / exact_length)
+            position = position + size / 2 * (1 - output * base / (size * float(grown)))
     return np.asarray(position, np.float64)
 
 

@@ -112,6 +112,8 @@ def broadcast(a: Shape, b: Shape) -> Shape:
 
 
 def broadcast_shape(node: Node, first: Operand, *others: Operand) -> Shape:
+    if node.opset < 7 and "axis" in node.attrs:
+        raise NotImplementedError("broadcasting along an axis, as before opset 7, is not supported")
     shape = first.shape
     for other in others:
         shape = broadcast(shape, other.shape)

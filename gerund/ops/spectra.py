@@ -34,8 +34,6 @@ def _positive(size: Dim, what: str) -> Dim:
 
 
 def _as_complex(x: Array) -> Any:
-    # numpy would transform float32 in float32, whose error shows in bins that should be zero.
-    x = x.astype(np.float64)
     return x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1]
 
 

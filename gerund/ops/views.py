@@ -112,6 +112,7 @@ OPERATORS = (
         lambda node, x: np.array(_listed_dims(node, x), INT64),
         typed(result=INT64),
         symbolic=lambda node, x: np.array(_listed_dims(node, x), object),
+        moves_data=True,
     ),
     Operator(
         "Size",
@@ -119,5 +120,6 @@ OPERATORS = (
         lambda node, x: np.array(x.size, INT64),
         typed(result=INT64),
         symbolic=lambda node, x: np.array(_count(x.shape), object),
+        moves_data=True,
     ),
 )

@@ -1,5 +1,7 @@
 """The node tests of `onnx.backend.test` whose inputs and outputs are numeric tensors."""
 
+import copy
+import dataclasses
 import os
 import pickle
 import warnings
@@ -15,7 +17,7 @@ from gerund import backend
 _CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-node-cases.pickle"
 
 
-def load_cases():
+def _load_cases():
     """By name. onnx takes ten seconds to generate them, so they are kept in build/."""
     if not _CACHE.exists():
         from onnx.backend.test.loader import load_model_tests
@@ -44,6 +46,15 @@ def as_arrays(tensors):
     ]
 
 
+def with_constant_operands(case):
+    """The case with all inputs but the first as initializers, as weights are in real models."""
+    model, (inputs, expected) = copy.deepcopy(case.model), case.data_sets[0]
+    for info, array in zip(model.graph.input[1:], as_arrays(inputs[1:]), strict=True):
+        model.graph.initializer.append(numpy_helper.from_array(array, info.name))
+    del model.graph.input[1:]
+    return dataclasses.replace(case, model=model, data_sets=[(inputs[:1], expected)])
+
+
 def run_case(case, device, **options):
     """Run a case and judge it by onnx's own comparison and tolerances."""
     prepared = backend.prepare(case.model, device, **options)
@@ -53,3 +64,6 @@ def run_case(case, device, **options):
             Runner.assert_similar_outputs(as_arrays(expected), outputs, case.rtol, case.atol)
     finally:
         prepared.close()
+
+
+CASES = _load_cases()
