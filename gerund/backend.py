@@ -1,7 +1,7 @@
 """Gerund as an `onnx.backend`: this module can be handed to `onnx.backend.test.BackendTest`."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ class PreparedModel(base.BackendRep):
                 raise GerundError(Code.INVALID_ARGUMENT, message)
             inputs = dict(zip(self._inputs, arrays, strict=True))
         results = self._session.run_graph(_GRAPH, {n: np.asarray(x) for n, x in inputs.items()})
-        return base.namedtupledict("Outputs", self._outputs)(*map(results.get, self._outputs))
+        named: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", self._outputs)
+        return named(*(results[name] for name in self._outputs))
 
 
 def supports_device(device: str) -> bool:

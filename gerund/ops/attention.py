@@ -75,12 +75,13 @@ def _attention_shape(
             raise ValueError(f"the mask has {mask.shape[-1]} columns for {total} keys")
     expect_shape(lengths, (batch,), "nonpad_kv_seqlen")
     merged = len(query.shape) == 3
-    return [
+    shapes: list[Shape] = [
         (batch, queries, heads * width) if merged else (batch, heads, queries, width),
         (batch, shared, total, size),
         (batch, shared, total, width),
         (batch, heads, queries, total),
-    ][: len(node.outputs)]
+    ]
+    return shapes[: len(node.outputs)]
 
 
 def _attention_dtype(node: Node) -> list[DType]:

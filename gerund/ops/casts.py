@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from gerund.graph import Array, DType, Node, NotStatic
-from gerund.graph.dtypes import from_onnx
+from gerund.graph.dtypes import INT32, INT64, from_onnx
 from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.rules import INDEX_TYPES, choice, content, required, same_shape
+from gerund.ops.rules import choice, content, required, same_shape
 
 _EXPONENT_ONLY = np.dtype(ml_dtypes.float8_e8m0fnu)
 
@@ -26,7 +26,7 @@ def convert(x: Array, dtype: DType, *, saturate: bool = True, round_mode: str = 
     if dtype == _EXPONENT_ONLY:
         return _to_exponent(x, saturate, round_mode)
     if saturate and dtype.name.startswith("float8"):
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = np.clip(x, -largest, largest)
     if is_integer(dtype) and dtype.kind == "V":
         x = x.astype(np.int64)
@@ -39,7 +39,7 @@ def _to_exponent(x: Array, saturate: bool, round_mode: str) -> Array:
     carry = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     code = np.where(size == 0, -1, np.where(np.isinf(size), 255, exponent + 126 + carry))
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
-    return np.where(np.isnan(size), 255, code).astype(np.uint8).view(_EXPONENT_ONLY)
+    return np.asarray(np.where(np.isnan(size), 255, code), np.uint8).view(_EXPONENT_ONLY)
 
 
 def _target(node: Node) -> DType:
@@ -56,9 +56,11 @@ def _cast(node: Node, x: Array, like: Array | None = None) -> Array:
 
 
 def _cast_dims(node: Node, x: Operand, like: Operand | None = None) -> Array:
-    if _target(node) not in INDEX_TYPES:
+    dims, target = content(x), _target(node)
+    wraps = any(isinstance(dim, int) and not -(2**31) <= dim < 2**31 for dim in dims.flat)
+    if target != INT64 and (target != INT32 or wraps):
         raise NotStatic
-    return content(x)
+    return dims
 
 
 def _bit_cast(node: Node, x: Array) -> Array:

@@ -75,7 +75,7 @@ OPERATORS = (
     Operator(
         "EyeLike",
         _eye_shape,
-        lambda node, x: np.eye(*x.shape, k=node.attrs.get("k", 0), dtype=FLOAT32),
+        lambda node, x: np.eye(len(x), x.shape[1], node.attrs.get("k", 0), np.float32),
         dtype_attribute(),
     ),
 )

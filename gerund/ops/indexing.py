@@ -59,7 +59,7 @@ def _gather_elements_shape(node: Node, x: Operand, indices: Operand) -> Shape:
 
 def _element_positions(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
     axis = axis_of(node, x.ndim)
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = checked_indices(indices, x.shape[axis])
     return tuple(grid)
 

@@ -82,7 +82,7 @@ def _pad(
         slice(max(-begin, 0), max(size + min(end, 0), 0))
         for size, (begin, end) in zip(x.shape, amounts, strict=True)
     ]
-    x = x[*kept, ...]
+    x = x[tuple(kept)]
     mode: Any = pad_mode(node)
     if mode != "constant" and x.ndim and x.size:
         return np.asarray(np.pad(x, np.maximum(amounts, 0), mode))
@@ -90,7 +90,7 @@ def _pad(
     result = np.full(shape, fill, x.dtype)
     if x.size:
         starts = [max(begin, 0) for begin, _ in amounts]
-        result[*(slice(s, s + size) for s, size in zip(starts, x.shape, strict=True)), ...] = x
+        result[tuple(slice(s, s + size) for s, size in zip(starts, x.shape, strict=True))] = x
     return result
 
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
-from gerund.graph.dtypes import INT64
+from gerund.graph.dtypes import FLOAT_TYPES, INT64
 from gerund.ops.indexing import checked_indices
 from gerund.ops.operator import Operand, Operator
 from gerund.ops.reductions import mean
 from gerund.ops.rules import (
-    FLOAT_TYPES,
     FLOATS,
     NUMBER_TYPES,
     common_dtype,

@@ -51,7 +51,7 @@ def _spread(node: Node, parameter: Array, x: Array) -> Array:
         return parameter.reshape(())
     axis, block = axis_of(node, x.ndim, 1), node.attrs.get("block_size", 0)
     if block > 0:
-        return parameter.take(np.arange(x.shape[axis]) // block, axis)
+        return np.asarray(parameter.take(np.arange(x.shape[axis]) // block, axis))
     return parameter.reshape(parameter.shape + (1,) * (x.ndim - axis - 1))
 
 
@@ -70,7 +70,7 @@ def _saturated(steps: Array, zero: Array | int, dtype: DType, saturate: bool = T
         return convert(
             np.asarray(steps + zero if np.any(zero) else steps), dtype, saturate=saturate
         )
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     # NaN goes to the lowest step, as it does in x86's conversions.
     return convert(
         np.asarray(np.fmin(np.fmax(np.rint(steps) + zero, limits.min), limits.max)), dtype

@@ -116,7 +116,7 @@ def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Array:
     count, chosen = int(depth.item()), indices.astype(np.int64)
     if node.opset >= 11:
         chosen = np.where(chosen < 0, chosen + count, chosen)
-    hot = np.where(chosen[..., None] == np.arange(count), values[1], values[0])
+    hot: Array = np.where(chosen[..., None] == np.arange(count), values[1], values[0])
     return np.moveaxis(hot, -1, axis_of(node, hot.ndim, -1))
 
 

@@ -75,7 +75,7 @@ def run_reference(node: Node, inputs: Sequence[Array | None]) -> list[Array | No
         raise
     except (RuntimeError, TypeError, AssertionError) as error:
         raise ValueError(f"onnx.reference refused it: {error}") from error
-    return [value and np.asarray(y) for value, y in zip(node.outputs, results, strict=True)]
+    return [np.asarray(y) if v else None for v, y in zip(node.outputs, results, strict=True)]
 
 
 def _as_proto(value: Any) -> Any:

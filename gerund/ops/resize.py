@@ -112,7 +112,8 @@ def _coordinates(node: Node, size: int, stretch: _Stretch) -> Array:
     output, grown, base = int(stretch.output), stretch.grown, stretch.base
     transform = _transform(node)
     # A float32 scale such as 0.6 is meant as the decimal, which float32 arithmetic recovers.
-    index = np.arange(output, dtype=np.float32 if isinstance(grown, np.float32) else np.float64)
+    precision = np.float32 if isinstance(grown, np.float32) else np.float64
+    index: Array = np.arange(output, dtype=precision)
     position: Any
     if transform == "asymmetric":
         position = index * base / grown
