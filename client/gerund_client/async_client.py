@@ -11,9 +11,12 @@ import trio
 
 from gerund.wire.codec import Fields, Frame
 from gerund.wire.models import ModelInfo, Outputs
-from gerund_client import loading
+from gerund.wire.reports import OverflowGroup, OverflowReport
+from gerund.wire.selection import Selection
+from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
 from gerund_client.steps import Streamed
+from gerund_client.subscription import AsyncSubscription
 from gerund_client.trio_runner import TrioRunner
 
 if TYPE_CHECKING:
@@ -73,6 +76,16 @@ class AsyncClient(BaseClient):
         self, name: str, *, plan: bool = False, shapes: loading.Shapes | None = None
     ) -> Fields:
         return await self._run(self._inspect(name, plan, shapes))
+
+    def subscribe(self, name: str, **selection: Any) -> AsyncSubscription:
+        """Use it in `async with`, or await it."""
+        return AsyncSubscription(self.socket_path, name, Selection(**selection), TrioRunner())
+
+    async def overflows(self, name: str, *, clear: bool = False) -> builtins.list[OverflowGroup]:
+        return await self._run(overflows.groups(self._endpoint, name, clear))
+
+    async def overflow_report(self, report_id: str) -> OverflowReport:
+        return await self._run(overflows.report(self._endpoint, report_id))
 
     async def call(self, op: str, fields: Fields) -> Frame:
         return await self._run(self._endpoint.call({**fields, "op": op}))

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gerund.wire.codec import Fields, Frame
 from gerund.wire.models import ModelInfo, Outputs
-from gerund_client import loading
+from gerund.wire.reports import OverflowGroup, OverflowReport
+from gerund.wire.selection import Selection
+from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
 from gerund_client.blocking import BlockingRunner
 from gerund_client.steps import Streamed
+from gerund_client.subscription import Subscription
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -88,6 +91,18 @@ class Client(BaseClient):
     ) -> Fields:
         """The model's kernels, and with `plan` its tasks for `shapes` or the latest request."""
         return self._run(self._inspect(name, plan, shapes))
+
+    def subscribe(self, name: str, **selection: Any) -> Subscription:
+        """Stream the model's tensors or statistics. `selection` has the fields of `Selection`."""
+        return Subscription(self.socket_path, name, Selection(**selection))
+
+    def overflows(self, name: str, *, clear: bool = False) -> builtins.list[OverflowGroup]:
+        """The operators that made NaN or Inf or faulted, latest first. `clear` then forgets them."""
+        return self._run(overflows.groups(self._endpoint, name, clear))
+
+    def overflow_report(self, report_id: str) -> OverflowReport:
+        """One of the reports that `overflows` lists, with its arrays."""
+        return self._run(overflows.report(self._endpoint, report_id))
 
     def call(self, op: str, fields: Fields) -> Frame:
         """Any operation of docs/protocol.md that has one reply."""

@@ -10,6 +10,7 @@ import trio
 
 from gerund.errors import GerundError
 from gerund_daemon import systemd
+from gerund_daemon.dumps.server import DumpServer
 from gerund_daemon.listener import listening
 from gerund_daemon.logs import configure_logging
 from gerund_daemon.manager import ModelManager
@@ -34,7 +35,10 @@ async def serve(flags: Flags, settings: Settings) -> None:
     ):
         async with trio.open_nursery() as nursery:
             manager = ModelManager(settings, store, nursery)
-            operations = model_operations(manager)
+            dumps = DumpServer(manager)
+            manager.observers.append(dumps)
+            await nursery.start(dumps.reports.keep_saving)
+            operations = model_operations(manager) | dumps.operations()
             if settings.http.address:
                 await nursery.start(import_module("gerund_daemon.http").serve, manager)
             manager.restore(records)

@@ -60,6 +60,7 @@ class LoadedModel:
             self._plan_ahead(shapes)
         declared = {n.attrs["variable"]: n.attrs["initial"] for r in runners for n in r.variables}
         self.variables.declare(declared)
+        self._declared = tuple(declared)
         self._variable_lock = self.variables.lock if declared else contextlib.nullcontext()
 
     def run(
@@ -94,6 +95,11 @@ class LoadedModel:
             except MemoryError as error:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
         return RunResult(results, run.seed, list(dict.fromkeys(run.tripped)))
+
+    def snapshot_variables(self) -> dict[str, Array]:
+        """Copies of the variables that this model uses, for a replay."""
+        with self._variable_lock:
+            return {name: self.variables.arrays[name].copy() for name in self._declared}
 
     def describe(self) -> dict[str, Any]:
         return {

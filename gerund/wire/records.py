@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 
+from gerund.wire.codec import Buffer
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-Blob: TypeAlias = bytes | bytearray | memoryview
 
 # The `op_type` of records about a request's input or a variable, which no operator made.
 INPUT, VARIABLE = "Input", "Variable"
@@ -76,6 +77,8 @@ class Record:
     # The pass through each enclosing Loop or Scan, outermost first.
     iteration: tuple[int, ...] = ()
     recomputed: bool = False
+    # It is an attention mask, or scores under one, so -inf is deliberate.
+    masked: bool = False
     stats: Stats | None = None
     array: NDArray[Any] | None = field(default=None, repr=False)
 
@@ -91,12 +94,14 @@ class Record:
     # A gap: the tensor and overflow records that were lost, and the step ends.
     dropped: int = 0
     dropped_steps: int = 0
+    # False if a worker or the daemon was lost, and with it the count.
+    exact: bool = True
 
     def to_data(self) -> dict[str, Any]:
-        """The fields that this kind of record has, as plain data and without arrays."""
+        """The fields that this kind of record has, without arrays, as data for strict JSON."""
         data = {name: getattr(self, name) for name in (*_ENVELOPE, *_FIELDS.get(self.kind, ()))}
         if self.stats:
-            data["stats"] = _stats_data(self.stats)
+            data["stats"] = {key: _spelled(v) for key, v in _stats_data(self.stats).items()}
         if self.inputs:
             data["inputs"] = [record.to_data() for record in self.inputs]
         if self.tasks:
@@ -107,13 +112,13 @@ class Record:
 _ENVELOPE = ("model", "step", "time", "request_ids")
 _TENSOR = (
     "op_name", "op_type", "tensor_name", "io", "index", "shape", "dtype", "task_id", "stream_id",
-    "rank", "iteration", "recomputed",
+    "rank", "iteration", "recomputed", "masked",
 )  # fmt: skip
 _FIELDS: Mapping[str, Sequence[str]] = {
     "tensor": _TENSOR,
     "overflow": (*_TENSOR, "cause", "message"),
     "step_end": ("seconds",),
-    "gap": ("dropped", "dropped_steps", "message"),
+    "gap": ("dropped", "dropped_steps", "exact", "message"),
 }
 _SCALARS = frozenset(f.name for f in fields(Record)) - {"stats", "array", "inputs", "tasks"}
 _STATS = tuple(f.name for f in fields(Stats))
@@ -123,9 +128,24 @@ def _stats_data(stats: Stats) -> dict[str, Any]:
     return {name: value for name in _STATS if (value := getattr(stats, name)) is not None}
 
 
-def pack_record(record: Record, *, arrays: bool) -> tuple[bytes, list[Blob]]:
+def _spelled(value: object) -> object:
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Payload:
+    """The bytes of several arrays, end to end."""
+
+    def __init__(self, content: Buffer) -> None:
+        self._rest = memoryview(content)
+
+    def take(self, size: int) -> memoryview:
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+
+def pack_record(record: Record, *, arrays: bool) -> tuple[bytes, list[Buffer]]:
     """The record without its envelope, and the bytes of its arrays in order."""
-    blobs: list[Blob] = []
+    blobs: list[Buffer] = []
 
     def encode(record: Record) -> dict[str, Any]:
         data = {name: getattr(record, name) for name in _FIELDS[record.kind]}
@@ -133,8 +153,8 @@ def pack_record(record: Record, *, arrays: bool) -> tuple[bytes, list[Blob]]:
         if record.stats:
             data["stats"] = _stats_data(record.stats)
         if arrays and record.array is not None:
-            data["data"] = True
             blobs.append(record.array.ravel().view("uint8").data)
+            data["size"] = record.array.nbytes
         if record.inputs:
             data["inputs"] = [encode(operand) for operand in record.inputs]
         if record.tasks:
@@ -144,18 +164,16 @@ def pack_record(record: Record, *, arrays: bool) -> tuple[bytes, list[Blob]]:
     return msgpack.packb(encode(record)), blobs
 
 
-def unpack_record(
-    packed: bytes, blobs: Iterator[Blob] | None, envelope: Mapping[str, Any]
-) -> Record:
-    """Takes one of `blobs` for each array in the record; with None it leaves the arrays out."""
+def unpack_record(packed: bytes, payload: Payload | None, envelope: Mapping[str, Any]) -> Record:
+    """Takes the record's arrays from `payload`, or with None leaves them out."""
     shared = {name: envelope[name] for name in _ENVELOPE if name in envelope}
 
     def decode(data: dict[str, Any]) -> Record:
         record = Record(**{key: data[key] for key in data.keys() & _SCALARS} | shared)
         if stats := data.get("stats"):
             record.stats = Stats(*map(stats.get, _STATS))
-        if blobs is not None and data.get("data"):
-            record.array = _array(next(blobs), record.dtype, record.shape)
+        if payload and "size" in data:
+            record.array = _array(payload.take(data["size"]), record.dtype, record.shape)
         if "inputs" in data:
             record.inputs = tuple(map(decode, data["inputs"]))
         if "tasks" in data:
@@ -165,7 +183,7 @@ def unpack_record(
     return decode(msgpack.unpackb(packed, use_list=False))
 
 
-def _array(blob: Blob, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+def _array(blob: memoryview, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
     # Imported here, so that a reader of statistics starts without numpy.
     import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
     import numpy as np

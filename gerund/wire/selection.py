@@ -45,6 +45,8 @@ class Selection:
     mode: str = "output"
     data: str = "stats"
     steps: str | None = None
+    # The number of the next step, for a subscriber that carries on after a break.
+    first_step: int = 0
     # One step in this many.
     every: int = 1
     # The number of bins; 0 for no histogram.
@@ -65,6 +67,7 @@ class Selection:
         for name, choices in (("mode", MODES), ("data", DATA)):
             if (value := getattr(self, name)) not in choices:
                 raise _invalid(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+        _check_number("first_step", self.first_step, 0, 2**62)
         _check_number("every", self.every, 1, 2**62)
         _check_number("histogram", self.histogram, 0, MOST_BINS)
         if self.queue_bytes is not None:

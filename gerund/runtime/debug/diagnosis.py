@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
 from gerund.drivers.guard import is_alarming
 from gerund.errors import GerundError
 from gerund.graph import Array, Node, Value
+from gerund.runtime.api import RunResult
 from gerund.runtime.debug.capture import Frame, Recorder
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.findings import Findings, bad_source
-from gerund.runtime.debug.readout import Replay, rounded
+from gerund.runtime.debug.readout import Replay, is_too_large, rounded
 from gerund.runtime.debug.scope import Scope, names_in
 from gerund.runtime.debug.watchlist import Watchlist
+from gerund.runtime.model import LoadedModel
 from gerund.wire.records import INPUT, VARIABLE, Record
 
 # How often the search may step back to an earlier task; each step runs the request again.
@@ -67,13 +67,13 @@ def diagnose(watchlist: Watchlist, incident: Incident) -> Record:
         return bad_source(
             kind, name, (incident.inputs if kind == INPUT else incident.variables)[name]
         )
-    scope, suspects = _suspects(watchlist.scope, incident)
+    scope, suspects = _suspects(watchlist, incident)
     frame = None
     for _ in range(_MOST_REPLAYS):
         nodes, stored = scope.ancestry(suspects)
         if not incident.fault:
             stored.update(v for node in suspects for v in node.outputs if v in scope.twins)  # type: ignore[misc]
-        frame = _capture(watchlist, incident, scope, {scope.twins[v] for v in stored})
+        frame = _capture(watchlist, incident, scope, Needs(copies={scope.twins[v] for v in stored}))
         if frame is None:
             break
         search = _Search(Replay(frame), [node for node in scope.nodes if node in nodes])
@@ -86,11 +86,18 @@ def diagnose(watchlist: Watchlist, incident: Incident) -> Record:
     return Findings(None).unexplained(suspects, incident.task or incident.output, incident.fault)
 
 
-def _suspects(root: Scope, incident: Incident) -> tuple[Scope, list[Node]]:
+def explain(model: LoadedModel, inputs: Mapping[str, Array], result: RunResult) -> Record:
+    """Diagnose the first run of a model in this process, which tripped the guard."""
+    nodes = (node for runner in model.runner.family() for node in runner.variables)
+    initial = {node.attrs["variable"]: node.attrs["initial"] for node in nodes}
+    return diagnose(Watchlist(model), Incident(inputs, result.seed, initial, result.tripped[0]))
+
+
+def _suspects(watchlist: Watchlist, incident: Incident) -> tuple[Scope, list[Node]]:
     """The imported nodes that the task computes."""
+    root = watchlist.scope
     if not incident.task:
-        node = root.source.outputs[incident.output].producer
-        return root, [node] if node else []
+        return root, _first_bad_producer(watchlist, incident)
     for scope in root.family():
         if task := scope.tasks.get(incident.task):
             names, outputs = names_in(task), _with_followers(scope, task)
@@ -101,6 +108,18 @@ def _suspects(root: Scope, incident: Incident) -> tuple[Scope, list[Node]]:
                 and (node.name in names or any(_is_own(scope, v, outputs) for v in node.outputs))
             ]
     return root, []
+
+
+def _first_bad_producer(watchlist: Watchlist, incident: Incident) -> list[Node]:
+    """With the guard off, the statistics of every stored value show where to look."""
+    root = watchlist.scope
+    frame = _capture(watchlist, incident, root, Needs(statistics=set(root.twins.values())))
+    for value, twin in root.twins.items():
+        stats = frame and frame.statistics.get(twin)
+        if stats and value.producer and (stats.nan_count or (stats.inf_count and not value.masked)):
+            return [value.producer]
+    node = root.source.outputs[incident.output].producer
+    return [node] if node else []
 
 
 def _is_own(scope: Scope, value: Value | None, lowered: set[Value]) -> bool:
@@ -120,16 +139,13 @@ def _with_followers(scope: Scope, task: Node) -> set[Value]:
     return seen
 
 
-def _capture(
-    watchlist: Watchlist, incident: Incident, scope: Scope, values: set[Value]
-) -> Frame | None:
-    """Copies of these lowered values from the first call of the scope that goes wrong."""
+def _capture(watchlist: Watchlist, incident: Incident, scope: Scope, needs: Needs) -> Frame | None:
+    """What `needs` asks for, from the first call of the scope that goes wrong."""
 
     def finished(frame: Frame) -> None:
         if not incident.fault and (not incident.task or incident.task in frame.run.tripped):
             raise _Reached(frame)
 
-    needs = Needs(copies=values)
     recorder = Recorder({scope.runner: (scope, needs)}, watchlist.programs, finished)
     variables = {name: array.copy() for name, array in incident.variables.items()}
     try:
@@ -194,10 +210,9 @@ class _Search:
         while True:
             for operand in self._scope.operands(node):
                 held = operand and self._replay.hidden.get(operand)
-                if operand and operand.producer and held is not None:
-                    if (np.isinf(rounded(held, operand)) & np.isfinite(held)).any():
-                        node, value, wide = operand.producer, operand, held
-                        break
+                if operand and held is not None and is_too_large(held, operand):
+                    node, value, wide = cast(Node, operand.producer), operand, held
+                    break
             else:
                 return node, value, wide
 
@@ -207,7 +222,7 @@ class _Search:
             for value in filter(None, self._scope.operands(node)):
                 twin = self._scope.twins.get(value)
                 array = self._replay.frame.arrays.get(twin) if twin else None
-                if array is not None and is_alarming(array, value.masked):
-                    if value.producer and value.producer not in self._nodes:
-                        return value.producer
+                is_earlier = value.producer not in (None, *self._nodes)
+                if is_earlier and array is not None and is_alarming(array, value.masked):
+                    return value.producer
         return None

@@ -14,6 +14,9 @@ from gerund.runtime.debug.scope import Site
 from gerund.runtime.debug.statistics import measure
 from gerund.wire.records import INPUT, Record, Stats
 
+# Larger weights are described but not copied into reports: the model has them.
+_LARGEST_WEIGHT = 1 << 20
+
 
 def source_record(kind: str, name: str, array: Array) -> Record:
     """The record of a request's input or of a variable."""
@@ -22,7 +25,8 @@ def source_record(kind: str, name: str, array: Array) -> Record:
 
 
 def bad_source(kind: str, name: str, array: Array) -> Record:
-    record = source_record(kind, name, array)
+    # A copy, since the caller may reuse the array before the record is sent.
+    record = source_record(kind, name, array.copy())
     what = "the request's input" if kind == INPUT else "the variable"
     message = f"{what} {name!r} held {_counts(record)} before any operator ran"
     return _overflow(record, kind.lower(), message)
@@ -107,7 +111,9 @@ class Findings:
         for site in replay.scope.sites(node, "input"):
             # After a fault, some were never computed.
             with contextlib.suppress(KeyError):
-                records.append(replay.record(site))
+                records.append(record := replay.record(site))
+                if site.value.constant is not None and site.value.constant.nbytes > _LARGEST_WEIGHT:
+                    record.array = None
         return records
 
 

@@ -123,4 +123,5 @@ def _near_names(pattern: str, names: Collection[str]) -> list[str]:
     keys: dict[str, str] = {}
     for name in list(names)[:_MOST_COMPARED]:
         keys.setdefault((name if whole else name.rpartition("/")[2]).casefold()[-200:], name)
-    return [keys[key] for key in difflib.get_close_matches(wanted, keys, _SUGGESTIONS, 0.3)]
+    close = difflib.get_close_matches(wanted, keys, _SUGGESTIONS)
+    return [keys[key] for key in close or difflib.get_close_matches(wanted, keys, _SUGGESTIONS, 0)]

@@ -63,6 +63,7 @@ class Replay:
             task_id=task_id,
             stream_id=stream_id,
             iteration=self.frame.run.iteration,
+            masked=site.value.masked,
         )
         if array is None and twin in self.frame.statistics:
             twin = cast(Value, twin)
@@ -88,10 +89,15 @@ def rounded(array: Array, value: Value) -> Array:
         return array.astype(cast(DType, value.dtype), copy=False)
 
 
+def is_too_large(array: Array, value: Value) -> bool:
+    """Whether storing it would turn a finite number into Inf."""
+    narrow = rounded(array, value)
+    return narrow is not array and bool((np.isinf(narrow) & np.isfinite(array)).any())
+
+
 def _as_declared(array: Array, value: Value) -> Array:
     """In the value's type, unless that would show an Inf which the run did not have."""
-    narrow = rounded(array, value)
-    return array if narrow is not array and (np.isinf(narrow) != np.isinf(array)).any() else narrow
+    return array if is_too_large(array, value) else rounded(array, value)
 
 
 def read_out(frame: Frame, demand: Demand) -> Iterator[Delivery]:
@@ -99,26 +105,34 @@ def read_out(frame: Frame, demand: Demand) -> Iterator[Delivery]:
     replay = Replay(frame)
     scope = replay.scope
     lost: set[Value | None] = set()
+    scratch = dict(frame.scratch)
     for node, recompute, sites, finished in demand.stops:
         if recompute and not _try_computing(replay, node, lost):
             lost.update(value for value in node.outputs if value and scope.is_hidden(value))
         for site, audience in sites.items():
             yield from _deliver(None if site.value in lost else replay.record(site), audience)
+        if sites and node.name in scratch:
+            yield from _deliver_scratch(replay, node.name, scratch.pop(node.name), demand)
         for value in finished:
             replay.hidden.pop(value, None)
-    for name, array in frame.scratch.items():
-        task_id, stream_id = frame.place(name)
-        record = Record(
-            "tensor",
-            op_name=name,
-            op_type=scope.tasks[name].op_type,
-            tensor_name=f"{name}:scratch",
-            io="buffer",
-            task_id=task_id,
-            stream_id=stream_id,
-            iteration=frame.run.iteration,
-        )
-        yield from _deliver(holding(record, array), demand.scratch[name])
+    for name, array in scratch.items():
+        yield from _deliver_scratch(replay, name, array, demand)
+
+
+def _deliver_scratch(replay: Replay, name: str, array: Array, demand: Demand) -> Iterator[Delivery]:
+    frame, scope = replay.frame, replay.scope
+    task_id, stream_id = frame.place(name)
+    record = Record(
+        "tensor",
+        op_name=name,
+        op_type=scope.tasks[name].op_type,
+        tensor_name=f"{name}:scratch",
+        io="buffer",
+        task_id=task_id,
+        stream_id=stream_id,
+        iteration=frame.run.iteration,
+    )
+    return _deliver(holding(record, array), demand.scratch[name])
 
 
 def _try_computing(replay: Replay, node: Node, lost: set[Value | None]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -124,9 +125,11 @@ class Scope:
             # A variable's memory changes during a run, so only its first value is read from it.
             if value not in variables:
                 by_name.update(dict.fromkeys([value.name, *value.aliases], value))
-        made = (value for node in self.nodes for value in node.outputs if value)
-        for value in (*self.source.inputs, *made):
-            if value.name in by_name:
+        values = [*self.source.inputs, *(v for node in self.nodes for v in node.outputs if v)]
+        # Two inlined branches may each have a value of the same name.
+        bearers = Counter(value.name for value in values)
+        for value in values:
+            if value.name in by_name and bearers[value.name] == 1:
                 self.twins[value] = by_name[value.name]
             elif (
                 value.producer is None

@@ -26,6 +26,10 @@ class Group:
         self._demands = {scope: Demand(scope, watchers) for scope in root.family()}
         self.needs = {scope.runner: (scope, d.needs) for scope, d in self._demands.items()}
 
+    def wants(self, frame: Frame) -> bool:
+        assert frame.scope
+        return bool(self._demands[frame.scope].stops)
+
     def read_out(self, frame: Frame) -> Iterator[Delivery]:
         assert frame.scope
         return read_out(frame, self._demands[frame.scope])

@@ -1,0 +1,183 @@
+"""`gectl overflow`."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from gerund.errors import Code, GerundError
+from gerund.wire.records import Record
+from gerund.wire.reports import OverflowGroup, OverflowReport
+from gerund.wire.selection import Selection
+from gerund_client import Client
+from gerund_client.cli.app import App, command
+from gerund_client.cli.debug import wording
+from gerund_client.cli.debug.following import Follower, notice, until_stopped
+from gerund_client.cli.parameters import FILE, model_argument
+from gerund_client.cli.text import counted, to_json
+
+
+@command
+@model_argument
+@click.option("--follow", is_flag=True, help="Go on to show new overflows as they happen.")
+@click.option("--out", type=FILE, metavar="DIR", help="Save each report, with inputs to replay.")
+@click.option("--request", metavar="ID", help="Show the report of this request.")
+@click.option("--clear", is_flag=True, help="Afterwards, remove the model's reports and counts.")
+def main(
+    app: App, name: str, follow: bool, out: Path | None, request: str | None, clear: bool
+) -> None:
+    """Show which operators of the model NAME made NaN or Inf, or faulted, and from what.
+
+    Reports are kept through restarts and unloads.
+    """
+    if request is not None and (follow or clear):
+        raise click.UsageError("--request goes with neither --follow nor --clear")
+    with app.connect() as client:
+        saver = _Saver(app, client, out)
+        if not follow:
+            _summarise(app, client, name, saver, request, clear)
+            return
+        # Subscribed first, so that nothing falls between the summary and the stream.
+        stream = Follower(app, client, name, Selection(overflow=True))
+        with until_stopped(), closing(stream):
+            _summarise(app, client, name, saver, request, clear)
+            notice(app, f"watching {name}")
+            for record in filter(None, stream):
+                _show_live(app, record)
+                if out:
+                    saver.save(client.overflows(name))
+
+
+class _Saver:
+    """Writes each report once."""
+
+    def __init__(self, app: App, client: Client, folder: Path | None) -> None:
+        self._app, self._client, self._folder = app, client, folder
+        # The file that replays each saved report, if its inputs were kept.
+        self.replays: dict[str, Path | None] = {}
+
+    def save(self, groups: Sequence[OverflowGroup], request: str | None = None) -> None:
+        for report in (report for group in groups for report in group.reports):
+            wanted = request is None or request in report.request_ids
+            if self._folder and wanted and report.id not in self.replays:
+                try:
+                    whole = self._client.overflow_report(report.id)
+                except GerundError as error:
+                    # A newer report has just taken its place.
+                    if error.code != Code.NOT_FOUND:
+                        raise
+                else:
+                    self.replays[report.id] = _write(whole, self._folder)
+
+
+def _write(report: OverflowReport, out: Path) -> Path | None:
+    from gerund.format.dump_folder import file_name_part
+    from gerund_client.cli.tensor_files import write_npz
+
+    record = report.record
+    folder = out / f"{file_name_part(report.id)}.{file_name_part(record.op_name)}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "report.json").write_text(to_json(report.to_data()) + "\n")
+    if "request" not in report.parts:
+        return None
+    write_npz(
+        folder / "inputs.npz", {n: r.array for n, r in report.inputs.items() if r.array is not None}
+    )
+    # Numbered files, so that inputs.npz is the only one of its kind and no name can collide.
+    kinds = [("operand", r) for r in record.inputs] + [("result", record)]
+    for number, (kind, r) in enumerate(
+        [*kinds, *(("variable", v) for v in report.variables.values())]
+    ):
+        if r.array is not None:
+            _save_array(folder / f"{number}.{kind}.{file_name_part(r.tensor_name)}.npy", r)
+    return folder / "inputs.npz"
+
+
+def _save_array(path: Path, record: Record) -> None:
+    import numpy as np
+
+    from gerund.graph.conversion import widened
+
+    assert record.array is not None
+    np.save(path, widened(record.array), allow_pickle=False)
+
+
+def _summarise(
+    app: App, client: Client, name: str, saver: _Saver, request: str | None, clear: bool
+) -> None:
+    groups = client.overflows(name)
+    if request is not None:
+        groups = [g for g in groups if any(request in r.request_ids for r in g.reports)]
+        if not groups:
+            raise GerundError(Code.NOT_FOUND, f"no report of {name!r} is for request {request!r}")
+    saver.save(groups, request)
+    app.data({"model": name, "groups": [g.to_data() for g in groups], "replays": saver.replays})
+    if not groups:
+        app.say(f"No operator of {name} has made NaN or Inf, or faulted.")
+        return
+    app.table(
+        [">REQUESTS", "OPERATOR", "TYPE", "CAUSE", "FIRST", "LAST", ">REPORTS"],
+        (
+            [
+                *(f"{g.count:,}", g.op_name, g.op_type, g.cause),
+                *(_clock(g.first_time), _clock(g.last_time), len(g.reports)),
+            ]
+            for g in groups
+        ),
+    )
+    for group in groups:
+        reports = [r for r in group.reports if request is None or request in r.request_ids]
+        if reports:
+            _explain(app, group, reports[-1], saver)
+    if clear:
+        client.overflows(name, clear=True)
+        notice(app, f"cleared {counted(sum(len(g.reports) for g in groups), 'report')}")
+
+
+def _explain(app: App, group: OverflowGroup, report: OverflowReport, saver: _Saver) -> None:
+    app.say()
+    app.say(report.record.message, bold=True)
+    if "request" not in report.parts:
+        replay = "not possible: the request's inputs were not kept"
+    elif path := saver.replays.get(report.id):
+        replay = f"gectl run MODEL --inputs {path} --seed {report.seed}"
+    else:
+        replay = "--out DIR saves the request's inputs"
+    inferred = f"{group.inferred:,} of them counted by their task, without a diagnosis"
+    app.facts(
+        {
+            "request": f"{', '.join(report.request_ids)} at {_clock(report.time)}",
+            "model": f"{report.checksum} on {report.device}",
+            "replay": replay,
+            "requests": f"{group.count:,}; {inferred}" if group.inferred else None,
+        }
+    )
+    _show_tensors(app, report.record)
+
+
+def _show_live(app: App, record: Record) -> None:
+    app.data(record.to_data())
+    app.say()
+    if record.kind == "overflow":
+        app.say(f"{_clock(record.time)}  request {', '.join(record.request_ids)}")
+        app.say(record.message, bold=True)
+        _show_tensors(app, record)
+    else:
+        more = f"{counted(record.dropped, 'more request')} tripped the guard"
+        app.say(f"{_clock(record.time)}  {record.message or more}")
+
+
+def _show_tensors(app: App, record: Record) -> None:
+    rows = [
+        [f"{r.io} {r.index}", r.tensor_name, wording.type_text(r), *wording.stats_cells(r)]
+        for r in (*record.inputs, record)
+        if r.stats
+    ]
+    if rows:
+        app.table(["", "TENSOR", "TYPE", *wording.STATS_HEADERS], rows)
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))

@@ -1,0 +1,1 @@
+"""The parts of `gectl dump`, `overflow`, `compare` and `profile`."""

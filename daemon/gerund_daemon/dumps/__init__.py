@@ -1,0 +1,1 @@
+"""Subscriptions to a model's tensors, and the store of overflow reports."""

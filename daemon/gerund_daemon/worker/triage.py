@@ -1,0 +1,122 @@
+"""Decides which incidents are diagnosed and reported, so that a flood does not stall serving."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+from gerund.runtime.debug.diagnosis import Incident, diagnose, find_bad_source
+from gerund.runtime.debug.findings import Findings, source_record
+from gerund.runtime.debug.watchlist import Watchlist
+from gerund.wire.codec import Buffer, Fields
+from gerund.wire.models import ModelOptions
+from gerund.wire.records import INPUT, VARIABLE, Record
+from gerund.wire.reports import pack_report
+from gerund_daemon.worker.faults import as_gerund_error
+
+Emit: TypeAlias = Callable[[Fields, Sequence[Buffer]], None]
+
+# Each tripping task may be diagnosed for this long in a row; then all share a part of the time.
+_BURST_SECONDS = 0.5
+_SHARE_OF_TIME = 0.05
+# Each operator gets this many reports in a row, and then one now and then.
+_BURST_REPORTS = 8
+_REPORTS_PER_SECOND = 0.2
+
+
+class Culprit(NamedTuple):
+    op_name: str
+    op_type: str
+    is_fault: bool
+
+
+class Verdict(NamedTuple):
+    op_name: str
+    explanation: str
+    # None if the incident was not diagnosed.
+    record: Record | None
+
+
+@dataclass(slots=True)
+class Allowance:
+    """A token bucket that starts full, and may be overdrawn once."""
+
+    most: float
+    _spent: float = 0.0
+    _updated: float = 0.0
+
+    def is_left(self, now: float, rate: float) -> bool:
+        self._spent = max(0.0, self._spent - (now - self._updated) * rate)
+        self._updated = now
+        return self._spent < self.most
+
+    def spend(self, amount: float) -> None:
+        self._spent += amount
+
+    def was_short_since(self, when: float) -> bool:
+        return self._spent >= self.most and self._updated >= when
+
+
+@dataclass(slots=True)
+class _Symptom:
+    """The incidents that began in one task."""
+
+    seconds: Allowance = field(default_factory=lambda: Allowance(_BURST_SECONDS))
+    culprits: Counter[Culprit] = field(default_factory=Counter)
+
+
+class Triage:
+    """Tells the daemon of every incident before the request's reply goes out."""
+
+    def __init__(self, watchlist: Watchlist, options: ModelOptions, emit: Emit) -> None:
+        self._watchlist, self._options, self._emit = watchlist, options, emit
+        self._symptoms: dict[Hashable, _Symptom] = {}
+        self._reports: dict[Culprit, Allowance] = {}
+
+    def judge(self, incident: Incident, request_ids: Sequence[str]) -> Verdict:
+        source = find_bad_source(self._watchlist.scope, incident)
+        key = source or (incident.task, incident.output, bool(incident.fault))
+        symptom = self._symptoms.setdefault(key, _Symptom())
+        event: Fields = {"time": time.time(), "request_ids": list(request_ids)}
+        now = time.monotonic()
+        flooding = sum(s.seconds.was_short_since(now - 60) for s in self._symptoms.values())
+        if not symptom.seconds.is_left(now, _SHARE_OF_TIME / max(1, flooding)):
+            culprit = symptom.culprits.most_common(1)[0][0]
+            self._emit({"incident": event | culprit._asdict()}, ())
+            blamed = f"{culprit.op_type} {culprit.op_name!r}"
+            return Verdict(culprit.op_name, f"requests like it were traced to {blamed}", None)
+
+        record = self._diagnose(incident)
+        culprit = Culprit(record.op_name, record.op_type, bool(incident.fault))
+        symptom.culprits[culprit] += 1
+        event |= culprit._asdict() | {"cause": record.cause, "message": record.message}
+        payload: Sequence[Buffer] = ()
+        reports = self._reports.setdefault(culprit, Allowance(_BURST_REPORTS))
+        if reports.is_left(now, _REPORTS_PER_SECOND):
+            reports.spend(1)
+            event["report"], payload = self._report(incident, record)
+        self._emit({"incident": event}, payload)
+        symptom.seconds.spend(time.monotonic() - now)
+        return Verdict(record.op_name, record.message, record)
+
+    def _diagnose(self, incident: Incident) -> Record:
+        try:
+            return diagnose(self._watchlist, incident)
+        except Exception as error:
+            # The request has its answer, and must get it whatever happens here.
+            reason = as_gerund_error(error).message
+            record = Findings(None).unexplained((), incident.task, incident.fault)
+            return replace(
+                record, message=f"{incident.fault or 'NaN or Inf'}; no diagnosis: {reason}"
+            )
+
+    def _report(self, incident: Incident, record: Record) -> tuple[Fields, Sequence[Buffer]]:
+        sources = [
+            source_record(kind, name, array)
+            for kind, arrays in ((INPUT, incident.inputs), (VARIABLE, incident.variables))
+            for name, array in arrays.items()
+        ]
+        # An operator's tensors can give a request away too, so the option covers both.
+        header, payload = pack_report(record, sources, arrays=self._options.save_inputs)
+        return header | {"seed": incident.seed}, payload

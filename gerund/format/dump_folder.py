@@ -1,0 +1,87 @@
+"""A dump on disk: a `.npy` file for each tensor, and an index with a line for each record."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.graph import Array
+from gerund.graph.conversion import widened
+from gerund.wire.records import Record
+
+INDEX = "index.jsonl"
+
+# With what is put around it, a name stays far below the 255 bytes that a file's may have.
+_LONGEST_NAME = 150
+
+
+def file_name_part(name: str) -> str:
+    """Harmless in a path and on a terminal. Different names may give the same result."""
+    # A name's end tells it from its neighbours.
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[-_LONGEST_NAME:])
+
+
+class DumpFolder:
+    """Files are numbered, so they cannot collide. An earlier dump is never overwritten."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._count = 0
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / INDEX).exists() and (folder / INDEX).stat().st_size:
+            message = f"{folder} holds a dump already; choose another folder or remove it"
+            raise GerundError(Code.ALREADY_EXISTS, message)
+        self._index = (folder / INDEX).open("w", encoding="ascii", buffering=1)
+
+    def add(self, record: Record) -> None:
+        self._index.write(json.dumps(self._entry(record), allow_nan=False) + "\n")
+
+    def close(self) -> None:
+        self._index.close()
+
+    def _entry(self, record: Record) -> dict[str, Any]:
+        entry = record.to_data()
+        if record.array is not None:
+            name = f"{self._count:05}.{file_name_part(record.tensor_name)}.{record.io}.npy"
+            entry["file"] = f"step-{int(record.step)}/{name}"
+            self._count += 1
+            path = self._folder / entry["file"]
+            path.parent.mkdir(exist_ok=True)
+            np.save(path, widened(record.array), allow_pickle=False)
+        if record.inputs:
+            entry["inputs"] = [self._entry(operand) for operand in record.inputs]
+        return entry
+
+
+def read_dump(folder: Path, step: int | None = None) -> Iterator[Record]:
+    """The saved tensors of one step, by default the first, with their arrays mapped."""
+    found = False
+    try:
+        with (folder / INDEX).open(encoding="utf-8") as index:
+            for entry in map(json.loads, index):
+                if entry["kind"] == "tensor" and "file" in entry and step in (None, entry["step"]):
+                    step, found = entry["step"], True
+                    yield _record(entry, _load(folder, entry["file"]))
+    except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError) as error:
+        message = f"{folder} is not a whole dump from `gectl dump --out`: {error}"
+        raise GerundError(Code.INVALID_ARGUMENT, message) from error
+    if not found:
+        which = "" if step is None else f" of step {step}"
+        raise GerundError(Code.NOT_FOUND, f"the dump in {folder} holds no tensors{which}")
+
+
+def _load(folder: Path, name: str) -> Array:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f"the file {name!r} lies outside it")
+    return np.asarray(np.load(folder / name, mmap_mode="r", allow_pickle=False))
+
+
+def _record(entry: dict[str, Any], array: Array) -> Record:
+    names = ("step", "op_name", "op_type", "tensor_name", "io", "index", "dtype", "masked")
+    facts = {name: entry[name] for name in names}
+    iteration = tuple(entry["iteration"])
+    return Record("tensor", shape=array.shape, iteration=iteration, array=array, **facts)
