@@ -7,7 +7,7 @@ from types import MappingProxyType
 import numpy as np
 
 from gerund.drivers.cpu.dsl import Code, Val
-from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS
+from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, pinned
 from gerund.drivers.cpu.machine import Machine
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import INT32
@@ -54,13 +54,13 @@ class Dot:
         if self.left == _U8:
             a = k.call(of_bytes, _I16, 2 * k.lanes, a, b)
             b = a.like(1)
-        return total + k.call(of_words, INT32, k.lanes, a, b)
+        return pinned(total + k.call(of_words, INT32, k.lanes, a, b))
 
 
 def choose_dot(machine: Machine, matrices: Sequence[Array]) -> Dot:
     """The fastest way that is exact for these int16 weights, whatever they are multiplied by."""
     # Without a fused instruction, products need registers of their own.
-    tallest = TILE_ROWS - 1
+    tallest = int(__import__("os").environ.get("TL", 5))
     if all(weights.min() >= -128 and weights.max() <= 127 for weights in matrices):
         for lanes, feature, left, intrinsic in _BYTE_DOTS:
             if machine.lanes == lanes and machine.has(feature):

@@ -77,7 +77,7 @@ class MatMul:
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
         assert a is not None and b is not None and output is not None
-        left = _as_matrices((1, *a) if len(a) == 1 else a, self._form.transpose_a)
+        left = (1, *a) if len(a) == 1 else _as_matrices(a, self._form.transpose_a)
         right = _as_matrices((*b, 1) if len(b) == 1 else b, self._form.transpose_b)
         (rows, depth), columns = left[-2:], right[-1]
         batch = np.broadcast_shapes(left[:-2], right[:-2]) if len(right) > 2 else left[:-2]

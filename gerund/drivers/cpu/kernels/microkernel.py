@@ -34,6 +34,22 @@ def pack_panels(matrix: Array, width: int) -> Array:
     return matrix.reshape(*batch, depth, -(-columns // width), width).swapaxes(-2, -3)
 
 
+def pinned(value: Val) -> Val:
+    """The same value in a register, computed here and with nothing known about it.
+
+    Otherwise LLVM derives row addresses from each other inside the loop, and reorders integer
+    sums until they spill.
+    """
+    machine = value.text.machine
+    is_x86_vector = machine.is_x86 and value.lanes > 1
+    if is_x86_vector and not machine.has({4: "sse2", 8: "avx", 16: "avx512f"}[value.lanes]):
+        return value
+    if not machine.is_x86 and value.lanes > 4:
+        return value
+    kind = "r" if value.lanes == 1 else "v" if is_x86_vector else "w"
+    return value.derive(f'call {value.type} asm sideeffect "", "={kind},0"({value.typed})')
+
+
 class Prefetch(NamedTuple):
     """Memory to pull into L2 during a product: `step` bytes for each element of depth."""
 
@@ -83,6 +99,7 @@ class RegisterTile:
         """
         k = self._k
         stride = panel_step if isinstance(panel_step, Val) else panel_step or self.vectors * k.lanes
+        rows = [Pointer.at(pinned(row.address), row.dtype) for row in rows]
 
         def step(i: Val, ahead: int) -> None:
             at = panel + i * stride + ahead * stride

@@ -29,7 +29,7 @@ def keep_scores(k: TileCode, row: Pointer, count: Val, score: Callable[[Val, Lan
     return reduce(largest.value, Val.at_least)
 
 
-def exponentiate(k: TileCode, row: Pointer, count: Val, largest: Val, *, keep: bool = True) -> Val:
+def exponentiate(k: TileCode, row: Pointer, count: Val, largest: Val) -> Val:
     """Turn kept scores into `exp(score - largest)`, and return their sum.
 
     The sum is NaN if a score is NaN or +inf, or if all are -inf.
@@ -38,9 +38,27 @@ def exponentiate(k: TileCode, row: Pointer, count: Val, largest: Val, *, keep: b
     for i in k.range(0, count, k.lanes):
         weight = maths.exp_nonpositive(row.load(i, k.lanes) - largest)
         total.value += weight
-        if keep:
-            row.store(i, weight)
+        row.store(i, weight)
     return reduce(total.value, operator.add)
+
+
+class _LogSum:
+    """log(sum(exp(x))) for x <= 0. Counting the zeros apart keeps the digits of a tiny result."""
+
+    def __init__(self, k: TileCode) -> None:
+        self._peaks, self._rest = k.variable(k.zeros()), k.variable(k.zeros())
+
+    def add(self, x: Val) -> None:
+        self._peaks.value += select(x == 0, x.like(1), 0)
+        self._rest.value += select(x == 0, 0, maths.exp_nonpositive(x))
+
+    def result(self, *, across_lanes: bool) -> Val:
+        peaks, rest = self._peaks.value, self._rest.value
+        if across_lanes:
+            peaks, rest = reduce(peaks, operator.add), reduce(rest, operator.add)
+        excess = rest + (peaks - 1)
+        rounded = excess + 1
+        return select(rounded == 1, excess, maths.log(rounded) * (excess / (rounded - 1)))
 
 
 @dataclass(frozen=True)
@@ -68,15 +86,19 @@ class SoftmaxRows(_SoftmaxSpec):
             return value
 
         largest = keep_scores(k, kept, length, score)
-        total = exponentiate(k, kept, length, largest, keep=not self.logarithm)
-        k.note(total)
-        scale = maths.log(total) if self.logarithm else 1 / total
-        for i, lanes in k.vectors(0, length):
-            value = kept.load(i, k.lanes)
-            if self.logarithm:
-                k.store_noted(y, i, value - largest - scale, lanes, masked=self.masked)
-            else:
-                y.store(i, value * scale, lanes)
+        if self.logarithm:
+            log_sum = _LogSum(k)
+            for i in k.range(0, length, k.lanes):
+                log_sum.add(kept.load(i, k.lanes) - largest)
+            offset = log_sum.result(across_lanes=True)
+            for i, lanes in k.vectors(0, length):
+                result = kept.load(i, k.lanes) - largest - offset
+                k.store_noted(y, i, result, lanes, masked=self.masked)
+        else:
+            factor = 1 / exponentiate(k, kept, length, largest)
+            k.note(factor)
+            for i, lanes in k.vectors(0, length):
+                y.store(i, kept.load(i, k.lanes) * factor, lanes)
 
 
 @dataclass(frozen=True)
@@ -98,14 +120,18 @@ class SoftmaxColumns(_SoftmaxSpec):
     def _columns(
         self, k: TileCode, x: Pointer, y: Pointer, length: Val, stride: Val, lanes: Lanes
     ) -> None:
-        largest, total = k.variable(x.load(0, lanes)), k.variable(k.zeros())
+        largest, total, log_sum = k.variable(x.load(0, lanes)), k.variable(k.zeros()), _LogSum(k)
         for i in k.range(length):
             value = x.load(i * stride, lanes)
             k.note(value, masked=self.masked)
             largest.value = largest.value.at_least(value)
         for i in k.range(length):
-            total.value += maths.exp_nonpositive(x.load(i * stride, lanes) - largest.value)
-        scale = maths.log(total.value) if self.logarithm else 1 / total.value
+            value = x.load(i * stride, lanes) - largest.value
+            if self.logarithm:
+                log_sum.add(value)
+            else:
+                total.value += maths.exp_nonpositive(value)
+        scale = log_sum.result(across_lanes=False) if self.logarithm else 1 / total.value
         for i in k.range(length):
             value = x.load(i * stride, lanes) - largest.value
             result = value - scale if self.logarithm else maths.exp_nonpositive(value) * scale
