@@ -1,0 +1,31 @@
+"""Time Gerund, through a private daemon and with the guard on, beside its peers."""
+
+import argparse
+import os
+
+from benchmarks.footprint import memory, start_up
+from benchmarks.latency import held_out, latency
+from benchmarks.sequences import decoding, new_shapes, speech
+from benchmarks.setting import Setting
+from benchmarks.throughput import batching, two_models
+from tests.daemon.harness import Daemon
+
+PARTS = (latency, held_out, new_shapes, decoding, speech, batching, two_models, start_up, memory)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    with Daemon() as daemon:
+        for name in arguments.only:
+            print(f"\n## {name}\n", flush=True)
+            for line in parts[name](Setting(daemon, arguments.threads, arguments.rounds)):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
