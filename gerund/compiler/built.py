@@ -30,10 +30,11 @@ def adopt_graph(built: Graph, *, reference: bool) -> Graph:
             unknown.append((node.domain, node.op_type))
     if unknown:
         raise support.unsupported(unknown)
+    for node in graph.nodes():
+        refuse_if(node, structure_misfit(node))
     rewriter = Rewriter(graph)
     contents: dict[Value, Array] = {}
     for node in rewriter.nodes:
-        refuse_if(node, structure_misfit(node))
         with blaming(node):
             if _is_ours(node):
                 infer_node(node, contents)
@@ -70,6 +71,6 @@ def _import_node(rewriter: Rewriter, node: Node, reference: bool) -> None:
     for index, name in enumerate(names[1]):
         scope.graph.set_output(str(index), scope.values.get(name) or Value(""))
     rewriter.inline(node, scope.graph, given)
-    for value in node.outputs:
-        if value and value.producer:
-            infer_node(value.producer)
+    for output in filter(None, node.outputs):
+        if output.producer:
+            infer_node(output.producer)

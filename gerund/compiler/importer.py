@@ -141,7 +141,7 @@ class Importer:
             return scope.define(proto.output[0], value)
         if not built_in:
             with blaming(what):
-                function = schema and schemas.function_body(schema, opset, proto, inputs)
+                function = schemas.function_body(schema, opset, proto, inputs) if schema else None
             if function:
                 return self._inline(scope, name, proto, inputs, function)
             if not (self._reference and has_reference(proto.op_type, domain, opset)):

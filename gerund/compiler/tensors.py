@@ -156,5 +156,6 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> Dim:
 def type_proto(value: Value | None) -> onnx.TypeProto:
     if value is None or value.dtype is None:
         return onnx.TypeProto()
-    shape = value.shape and [None if isinstance(dim, Symbol) else dim for dim in value.shape]
+    sizes = [None if isinstance(dim, Symbol) else dim for dim in value.shape or ()]
+    shape = None if value.shape is None else sizes
     return onnx.helper.make_tensor_type_proto(ONNX_NUMBERS[value.dtype], shape)

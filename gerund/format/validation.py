@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from gerund.errors import Code, GerundError
 from gerund.format.signatures import attribute_kind, find_signature
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value, format_shape
-from gerund.graph.effects import variable_name
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
 from gerund.ops.control import is_control_flow
@@ -122,8 +121,10 @@ def structure_misfit(node: Node) -> str | None:
         return "cannot have a subgraph"
     if problem := signature.misfit(_own_inputs(node), len(node.outputs), kinds):
         return problem
-    if node.op_type == "Assign" and variable_name(node.input(0)) is None:
-        return "assigns to something that is not a variable"
+    if node.op_type == "Assign":
+        target = node.input(0).producer
+        if target is None or target.op_type not in ("Variable", "Assign"):
+            return "assigns to something that is not a variable"
     return _subgraph_misfit(node) if is_control_flow(node) else None
 
 

@@ -1,11 +1,16 @@
 """Which values are session variables, whose content changes while a graph runs."""
 
-from gerund.graph.ir import Value
+from collections.abc import Iterable
+
+from gerund.graph.ir import Node, Value
 
 
-def variable_name(value: Value) -> str | None:
-    """The variable that the value refers to: it comes from a Variable, or an Assign to one."""
-    node = value.producer
-    while node and node.op_type == "Assign" and (target := node.optional_input(0)):
-        node = target.producer
-    return node.attrs.get("variable") if node and node.op_type == "Variable" else None
+def variable_names(nodes: Iterable[Node]) -> dict[Value, str]:
+    """The variable that each output of a Variable or Assign is; the nodes are in order."""
+    names: dict[Value, str] = {}
+    for node in nodes:
+        if node.op_type == "Variable":
+            names[node.output] = node.attrs["variable"]
+        elif node.op_type == "Assign":
+            names[node.output] = names[node.input(0)]
+    return names

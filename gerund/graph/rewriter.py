@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gerund.graph.dtypes import Array
-from gerund.graph.effects import variable_name
+from gerund.graph.effects import variable_names
 from gerund.graph.ir import Graph, Node, Value, copy_node, copy_value
 
 
@@ -16,17 +16,16 @@ class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes = graph.nodes()
-        self._assigns: dict[str | None, list[Node]] = {}
+        self._variables = variable_names(self.nodes)
+        self._assigns: dict[str, list[Node]] = {}
         for node in self.nodes:
             if node.op_type == "Assign":
-                self._assigns.setdefault(variable_name(node.input(0)), []).append(node)
+                self._assigns.setdefault(self._variables[node.output], []).append(node)
         self._ordered = bool(self._assigns) or any(node.control_inputs for node in self.nodes)
 
-    def assigns_to(self, value: Value | None) -> Sequence[Node]:
-        """What overwrites the value. If anything does, when it is read decides what is read."""
-        if value is None or not self._assigns:
-            return ()
-        return self._assigns.get(variable_name(value), ())
+    def assigns_to(self, value: Value) -> Sequence[Node]:
+        """What overwrites the value, in order. If anything does, its reads must not move."""
+        return self._assigns.get(self._variables[value], ()) if value in self._variables else ()
 
     def remove(self, node: Node) -> None:
         """Remove a node whose outputs are unused, or have become constants."""

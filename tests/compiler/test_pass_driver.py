@@ -9,7 +9,8 @@ from gerund.graph.text import format_graph
 from tests.compiler.support import floats, parse, refusal, run, types
 
 MODEL = parse("""g (float[n] x) => (float[n] y) <float k = {2}> {
-    a = Identity(x)  kk = Mul(k, k)  b = Mul(a, kk)  c = Mul(x, kk)  dead = Exp(b)  y = Add(b, c) }""")
+    a = Identity(x)  kk = Mul(k, k)  b = Mul(a, kk)  c = Mul(x, kk)  dead = Exp(b)
+    y = Add(b, c) }""")
 
 
 def test_each_pass_is_reported_and_written(tmp_path):

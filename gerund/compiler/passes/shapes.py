@@ -153,7 +153,7 @@ def _constant_target(shape: Sequence[Dim], target: list[Any], allow_zero: int) -
     # Beside a size that may be 0, a -1 could be anything.
     if len(others) + 1 < len(fixed) or any(size <= 0 for size in others):
         return None
-    if math.prod(copied) != math.prod(shape):  # type: ignore[arg-type]
+    if math.prod(copied) != math.prod(shape):
         return None
     return [-1 if isinstance(size, Symbol) else size for size in fixed]
 
