@@ -55,7 +55,7 @@ def complete_model(ctx: click.Context, _: click.Parameter, start: str) -> list[C
     with contextlib.suppress(GerundError), ctx.ensure_object(App).connect() as client:
         return [
             CompletionItem(model.name, help=model.state)
-            for model in client.list()
+            for model in client.list(timeout=1)
             if model.name.startswith(start)
         ]
     return []

@@ -32,6 +32,7 @@ class Body:
         self._limits = limits
         self._budget = budget
         self._held = 0
+        self._patience = limits.io_timeout
 
     def __enter__(self) -> Self:
         return self
@@ -49,20 +50,12 @@ class Body:
         self._budget.check(declared)
 
         inflater = _inflater(headers)
-        with trio.move_on_after(self._limits.io_timeout) as patience:
-            while not self.complete:
-                chunk = await self.next_chunk()
-                patience.deadline = min(
-                    patience.deadline + len(chunk) / _SLOWEST_BYTES_PER_SECOND,
-                    trio.current_time() + self._limits.io_timeout,
-                )
-                if inflater:
-                    await self._inflate(inflater, chunk, keys)
-                else:
-                    self._append(chunk, keys)
-        if patience.cancelled_caught:
-            message = f"the body came too slowly; io_timeout is {self._limits.io_timeout:g} s"
-            raise HttpError(HTTPStatus.REQUEST_TIMEOUT, Code.DEADLINE_EXCEEDED, message)
+        while not self.complete:
+            chunk = await self._next_chunk_in_time()
+            if inflater:
+                await self._inflate(inflater, chunk, keys)
+            else:
+                self._append(chunk, keys)
         if self.disconnected:
             raise GerundError(Code.CANCELLED, "the client left")
         if inflater and not inflater.eof:
@@ -88,6 +81,17 @@ class Body:
             return b""
         self.complete = not message["more_body"]
         return message["body"]
+
+    async def _next_chunk_in_time(self) -> bytes:
+        """Waiting uses patience up, and bytes earn it back."""
+        timeout, deadline = self._limits.io_timeout, trio.current_time() + self._patience
+        with trio.move_on_at(deadline):
+            chunk = await self.next_chunk()
+            earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
+            self._patience = min(deadline - trio.current_time() + earned, timeout)
+            return chunk
+        message = f"the body came too slowly; io_timeout is {timeout:g} s"
+        raise HttpError(HTTPStatus.REQUEST_TIMEOUT, Code.DEADLINE_EXCEEDED, message)
 
     async def _inflate(self, inflater: "zlib._Decompress", chunk: bytes, keys: list[str]) -> None:
         """In steps, so that a small body that unpacks to a huge one is stopped early."""

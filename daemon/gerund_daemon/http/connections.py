@@ -1,7 +1,7 @@
-"""Accepting connections for hypercorn, within limits.
+"""Serving connections with hypercorn, within limits.
 
 hypercorn's own accept loop has no connection limit, waits for ever on a client that does not
-read, and ends with the first connection that raises. So this one hands it each connection.
+read, and ends with the first connection that raises. So it gets each connection from here.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework
 
 from gerund.errors import Code, GerundError
-from gerund_daemon.http.messages import error_response, invalid
+from gerund_daemon.http.messages import error_response
 from gerund_daemon.manager import ModelManager
 
 log = structlog.get_logger()
@@ -24,19 +24,6 @@ log = structlog.get_logger()
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 _IDLE_SECONDS = 75
 _LAST_ANSWERS_SECONDS = 2
-
-
-async def listen(address: str) -> list[trio.SocketListener]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16):
-        raise invalid(
-            f"the HTTP address must be HOST:PORT, such as 127.0.0.1:8000, not {address!r}"
-        )
-    try:
-        return await trio.open_tcp_listeners(int(port), host=host.strip("[]"))
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise GerundError(Code.UNAVAILABLE, f"cannot serve HTTP on {address}: {reason}") from error
 
 
 class _ImpatientStream:

@@ -94,7 +94,7 @@ async def _send(response: Response, send: ASGISendCallable, body: Body) -> None:
         }
     )
     parts = [b"".join(response.parts)] if response.size <= _WRITE_BYTES else response.parts
-    for part in map(memoryview, parts):
+    for part in parts:
         for start in range(0, len(part), _WRITE_BYTES):
             piece = bytes(part[start : start + _WRITE_BYTES])
             await send({"type": "http.response.body", "body": piece, "more_body": True})

@@ -1,7 +1,6 @@
 """Prometheus metrics. Labels come from loaded models and fixed sets, never from a request."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from http import HTTPStatus
 
 import trio
@@ -10,23 +9,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from gerund.errors import Code, GerundError
-from gerund.wire.codec import Fields
+from gerund.errors import Code
 from gerund_daemon.http.messages import Request, Response
 from gerund_daemon.manager import ModelManager
 from gerund_daemon.observer import Observer
 
 _SECONDS = (*(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)), 100)
 _BATCH_SIZES = tuple(2**power for power in range(9))
-# A busy worker answers after its run. Past this, a scrape has its previous figures.
-_WORKER_PATIENCE = 0.5
 
 
 class Metrics(Observer):
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self._registry = registry = CollectorRegistry()
-        self._runtimes: dict[str, Fields] = {}
         self._state = _Snapshot()
         registry.register(self._state)
         ProcessCollector(registry=registry)
@@ -74,27 +69,16 @@ class Metrics(Observer):
         self._dropped.labels(model).inc(count)
 
     def model_unloaded(self, model: str) -> None:
-        self._runtimes.pop(model, None)
         for metric in self._by_model:
             metric.remove(model)
         for code in ("ok", *Code):
             self._requests.remove(model, code)
 
     async def scrape(self, request: Request) -> Response:
-        with trio.move_on_after(_WORKER_PATIENCE):
-            async with trio.open_nursery() as nursery:
-                for model in self._manager.list():
-                    if model.state == "ready":
-                        nursery.start_soon(self._ask_worker, model.name)
         self._state.families = list(self._read_state())
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         text = await trio.to_thread.run_sync(encode, self._registry)
         return Response([text], {"content-type": content_type})
-
-    async def _ask_worker(self, name: str) -> None:
-        with suppress(GerundError):
-            runtime = (await self._manager.inspect(name))["runtime"]
-            self._runtimes[name] = {"arena_bytes": runtime["arena_bytes"], **runtime["plan_cache"]}
 
     def _read_state(self) -> Iterator[Metric]:
         models = [model for model in self._manager.list() if model.state != "stored"]
@@ -104,14 +88,12 @@ class Metrics(Observer):
             for metric in self._by_model:
                 metric.labels(model.name)
         rows = {
-            model.name: {"ready": model.state == "ready", "queued": model.queued}
-            | self._runtimes.get(model.name, {})
+            model.name: {"ready": model.state == "ready", "queued": model.queued} | model.plan_cache
             for model in models
         }
         for kind, name, key, text in (
             (GaugeMetricFamily, "model_ready", "ready", "1 if the model can serve."),
             (GaugeMetricFamily, "queued_requests", "queued", "Requests that wait."),
-            (GaugeMetricFamily, "arena_bytes", "arena_bytes", "Size of the model's arena."),
             (GaugeMetricFamily, "plan_cache_plans", "plans", "Plans in the cache."),
             (CounterMetricFamily, "plan_cache_hits", "hits", "Runs that found their plan."),
             (CounterMetricFamily, "plan_cache_misses", "misses", "Plans that were made."),

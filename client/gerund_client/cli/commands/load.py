@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from gerund.wire.models import ModelOptions
+from gerund.errors import Code, GerundError
+from gerund_client import Client, ModelOptions
 from gerund_client.cli.app import App, command
 from gerund_client.cli.parameters import (
     FILE,
@@ -24,6 +25,7 @@ from gerund_client.cli.parameters import (
 from gerund_client.cli.text import bytes_text, duration_text
 
 _DEFAULTS = ModelOptions()
+_STARTUP_SECONDS = 3
 
 
 @command
@@ -83,8 +85,12 @@ def main(
 
     Under the name of a loaded model, it replaces that model with no failed request.
     """
+    if stored is not None:
+        _refuse_other_parameters()
+    elif file is None:
+        raise click.UsageError("name a FILE to load, or a model with --stored")
     started = time.perf_counter()
-    with app.connect() as client, app.working(f"Loading {stored or file}") as doing:
+    with app.working(f"Loading {stored or file}") as doing, _when_up(app) as client:
 
         def progress(stage: str, done: int, total: int) -> None:
             if stage == "upload":
@@ -92,11 +98,8 @@ def main(
             else:
                 doing(f"Compiling {file}" if stage == "compile" else f"Starting {name or file}")
 
-        if stored is not None:
-            _refuse_other_parameters()
-            model = client.load_stored(stored)
-        elif file is None:
-            raise click.UsageError("name a FILE to load, or a model with --stored")
+        if file is None:
+            model = client.load_stored(stored or "")
         else:
             model = client.load(
                 file, name, progress=progress, optimisation=optimisation, shapes=shapes, **options
@@ -104,6 +107,23 @@ def main(
     took = duration_text(time.perf_counter() - started)
     app.data(model.to_wire())
     app.say(f"Loaded {model.name} on {model.options.device} in {took}")
+
+
+def _when_up(app: App) -> Client:
+    """A client, allowing for a daemon that was started just before: `gerundd & gectl load`."""
+    deadline = time.monotonic() + _STARTUP_SECONDS
+    while True:
+        # A new one each time, because which socket is the default depends on which exists.
+        client = app.connect()
+        try:
+            client.list()
+        except GerundError as error:
+            client.close()
+            if error.code != Code.UNAVAILABLE or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+        else:
+            return client
 
 
 def _refuse_other_parameters() -> None:
