@@ -29,9 +29,7 @@ def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool
     if not model.graph.output:
         raise GerundError(Code.INVALID_MODEL, "the model has no outputs")
     opsets = {"": 1, **_opsets(model.opset_import)}
-    if opsets[""] > NEWEST_OPSET:
-        message = f"the model uses opset {opsets['']}; the newest supported is {NEWEST_OPSET}"
-        raise GerundError(Code.UNSUPPORTED, message)
+    onnx_file.check_text(model)
     importer = Importer(onnx_file.all_names(model.graph), model.functions, folder, reference)
     scope = Scope(Graph(model.graph.name or "graph"), opsets)
     for info in (*model.graph.input, *model.graph.output):
@@ -52,7 +50,13 @@ def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {schemas.standard_domain(entry.domain): entry.version for entry in imports}
+    opsets = {schemas.standard_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        newest = 2**31 - 1 if domain else NEWEST_OPSET
+        if not (0 if domain else 1) <= version <= newest:
+            message = f"the model uses opset {version}; the newest supported is {newest}"
+            raise GerundError(Code.UNSUPPORTED, message)
+    return opsets
 
 
 class Importer:

@@ -54,6 +54,20 @@ def all_names(graph: onnx.GraphProto) -> Iterator[str]:
             yield from given_names(subgraph)
 
 
+def check_text(model: onnx.ModelProto) -> None:
+    """Protobuf hands over a name that is not UTF-8 as bytes, without complaint."""
+    graphs = [model.graph]
+    names = [name for f in model.functions for name in (*f.input, *f.output)]
+    for node in all_nodes([*model.graph.node, *(n for f in model.functions for n in f.node)]):
+        graphs += subgraphs(node)
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+    names += [name for graph in graphs for name in (graph.name, *given_names(graph))]
+    for name in names:
+        if type(name) is not str:
+            raise GerundError(Code.INVALID_MODEL, f"the name {name!r} is not valid UTF-8")
+
+
 def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """ONNX asks for this order, but graph editors often append nodes at the end."""
     producer = {name: index for index, node in enumerate(nodes) for name in node.output if name}

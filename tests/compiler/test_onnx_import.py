@@ -4,6 +4,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from gerund.compiler import compile_model
+from gerund.ops import OPERATORS
 from tests.compiler.support import (
     assert_matches_onnxruntime,
     floats,
@@ -84,17 +85,11 @@ def test_local_functions_are_inlined_with_their_attributes():
 
 
 def test_an_operator_is_expanded_through_its_function_body(monkeypatch):
-    monkeypatch.setattr("gerund.compiler.support.OPERATORS", _without("Softsign"))
+    monkeypatch.setattr("gerund.compiler.support.OPERATORS", OPERATORS.keys() - {"Softsign"})
     model = parse("g (float[3] x) => (float[3] y) { y = Softsign(x) }")
     source = assert_matches_onnxruntime(model, X).source
     assert "Div" in types(source)
     assert source.outputs["y"].name == "y"
-
-
-def _without(name):
-    from gerund.ops import OPERATORS
-
-    return {key: operator for key, operator in OPERATORS.items() if key != name}
 
 
 def test_a_reference_operator_gets_a_type_or_is_refused():
@@ -191,6 +186,12 @@ def test_truncated_empty_and_foreign_files_get_one_message(tmp_path):
         assert refusal(compile_model, path).endswith("is truncated or not an ONNX model")
     assert refusal(compile_model, tmp_path / "absent.onnx").startswith("not_found: cannot read")
     assert "Is a directory" in refusal(compile_model, tmp_path)
+
+
+def test_a_name_that_is_not_text_is_refused():
+    content = parse("g (float[1] x) => (float[1] y) { [name] y = Neg(x) }").SerializeToString()
+    model = onnx.ModelProto.FromString(content.replace(b"name", b"na\xffe"))
+    assert "is not valid UTF-8" in refusal(compile_model, model)
 
 
 def test_a_deep_chain_needs_no_recursion():
