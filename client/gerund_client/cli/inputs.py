@@ -26,6 +26,10 @@ class InputSources:
     shapes: Shapes
     seed: int
 
+    @property
+    def given(self) -> bool:
+        return bool(self.singles or self.bundles or self.random)
+
     def read(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
         """The arrays for a model with these inputs, in its types. `-i` overrides `--inputs`."""
         by_name = {spec.name: spec for spec in specs}

@@ -1,0 +1,142 @@
+"""The things that `gectl compare` can take tensors from."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.format import is_gem
+from gerund.format.dump_folder import read_dump
+from gerund.format.model import CompiledModel
+from gerund.graph import Array
+from gerund.graph.conversion import is_float
+from gerund.runtime.api import LoadOptions, TensorSpec
+from gerund.runtime.debug.watchlist import dump_run
+from gerund.runtime.model import LoadedModel
+from gerund.runtime.signature import input_specs
+from gerund.wire.records import INPUT, Record
+from gerund.wire.selection import Selection
+from gerund_client.cli.app import App
+from gerund_client.cli.model_files import read_model
+
+ONNX_RUNTIME = "onnxruntime"
+
+
+class Side(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+        """Operators' outputs with their arrays, in the order of the graph."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A model file, run in this process."""
+
+    app: App
+    path: Path
+    device: str
+    optimisation: int
+
+    @cached_property
+    def compiled(self) -> CompiledModel:
+        return read_model(self.app, self.path, self.optimisation)
+
+    @property
+    def title(self) -> str:
+        return f"{self.path.name} on {self.device}{' at -O0' * (not self.compiled.optimisation)}"
+
+    @property
+    def specs(self) -> Sequence[TensorSpec]:
+        return input_specs(self.compiled.graph)
+
+    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+        with LoadedModel(self.compiled, LoadOptions(self.device, guard=False)) as model:
+            selection = Selection(ops=["*"], data="tensor")
+            return dump_run(model, _fitted(inputs, self.specs), selection, seed)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A folder from `gectl dump --out`."""
+
+    folder: Path
+    step: int | None
+
+    @property
+    def title(self) -> str:
+        return f"the dump in {self.folder}"
+
+    def inputs(self) -> dict[str, Array]:
+        """Those of the request, if the dump covered them."""
+        records = read_dump(self.folder, self.step)
+        return {
+            r.tensor_name: r.array for r in records if r.op_type == INPUT and r.array is not None
+        }
+
+    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+        return (record for record in read_dump(self.folder, self.step) if record.io != "buffer")
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    """With every value made an output, and no optimisation of its own."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        if problem := self.obstacle(self.path):
+            raise GerundError(Code.UNSUPPORTED, problem)
+
+    @staticmethod
+    def obstacle(path: Path) -> str | None:
+        if path.is_dir() or is_gem(path):
+            return f"ONNX Runtime needs an ONNX file, which {path} is not"
+        if not importlib.util.find_spec(ONNX_RUNTIME):
+            return "ONNX Runtime is not installed; `pip install onnxruntime` adds it"
+        return None
+
+    @property
+    def title(self) -> str:
+        return f"{self.path.name} on ONNX Runtime"
+
+    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+        import onnx
+        import onnxruntime
+
+        model = onnx.load(self.path, load_external_data=False)
+        declared = {output.name for output in model.graph.output}
+        made = {name: node for node in model.graph.node for name in node.output if name}
+        names = [name for name, node in made.items() if node.op_type != "Constant"]
+        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in declared)
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        folder_key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder_key, str(self.path.absolute().parent))
+        try:
+            session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+            results = session.run(names, dict(inputs))
+        except Exception as error:  # It has a class for each of its status codes.
+            raise GerundError(Code.UNSUPPORTED, f"ONNX Runtime failed: {error}") from error
+        for name, array in zip(names, results, strict=True):
+            if isinstance(array, np.ndarray):
+                yield Record("tensor", tensor_name=name, array=array)
+
+
+def _fitted(inputs: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    """A float16 twin of a float32 model takes the same inputs, rounded."""
+    floats = {spec.name: spec.dtype for spec in specs if is_float(np.dtype(spec.dtype))}
+    with np.errstate(over="ignore"):
+        return {
+            name: array.astype(floats[name]) if name in floats and is_float(array.dtype) else array
+            for name, array in inputs.items()
+        }
