@@ -120,3 +120,17 @@ def test_one_bad_index_of_a_tuple_faults(op_type):
     arrays, shape = (arrays, (3, 5)) if op_type == "ScatterND" else (arrays[:2], (2,))
     with pytest.raises(TaskFault, match=rf"{op_type} 'n': index 5 .* \[3, 5\]"):
         run_node(make_node(op_type, arrays), arrays, shapes=[shape])
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+@pytest.mark.parametrize("op_type", ["DepthToSpace", "SpaceToDepth"])
+def test_blocks_between_depth_and_space(op_type, mode):
+    assert_like_numpy(op_type, sample((2, 18, 6, 39)), blocksize=3, mode=mode)
+
+
+@pytest.mark.parametrize("upper", [0, 1])
+def test_triangles(upper):
+    x = sample((3, 170, 43))
+    assert_like_numpy("Trilu", x, upper=upper)
+    for shift in (-(2**63), -5, 7, 2**63 - 1):
+        assert_like_numpy("Trilu", x, np.array(shift), upper=upper)

@@ -11,6 +11,7 @@ from gerund.drivers.cpu.kernels import (
     pad,
     reduction,
     scan,
+    triangle,
 )
 
 FAMILIES: tuple[Family, ...] = (
@@ -23,6 +24,7 @@ FAMILIES: tuple[Family, ...] = (
     pad,
     reduction,
     scan,
+    triangle,
 )
 
 NATIVE_OP_TYPES = frozenset(op_type for family in FAMILIES for op_type in family.OP_TYPES)

@@ -1,8 +1,7 @@
 """Turns a kernel's spec into callable machine code, through the cache on disk."""
 
 import hashlib
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,18 @@ from gerund.drivers.cpu.cache import ObjectCache, default_directory
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import Spec, TileCode
 
-_PACKAGE = Path(__file__).parents[2]
-# The folders whose source decides what code a spec stands for.
-_KERNEL_SOURCES = ("drivers/cpu", "lower")
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def _digest_of_files(paths: Iterable[Path]) -> str:
+    return _digest(*(path.read_text("utf-8") for path in sorted(paths)))
+
+
+# Taken on import, so that they describe the code that runs even after an upgrade on disk.
+_ENGINE_DIGEST = _digest_of_files(Path(__file__).parents[2].rglob("*.py"))
+_BACKEND_DIGEST = _digest_of_files([Path(__file__)])
 
 
 def write_tile(spec: Spec, machine: Machine, guard: bool) -> str:
@@ -70,20 +78,56 @@ class Backend:
             return getattr(target, method)(module)
 
 
-class Jit:
-    """Owns the code that it loads: addresses are good until `close`."""
+class Compiler:
+    """A `Backend` behind the cache."""
 
     def __init__(self, machine: Machine, cache: ObjectCache | None = None) -> None:
         self.machine = machine
-        # How many functions LLVM had to compile, as opposed to load.
+        self.backend = Backend(machine)
+        # How many functions were not in the cache.
         self.compiled = 0
         self._cache = cache or ObjectCache(default_directory())
-        self._backend = Backend(machine)
         self._toolchain = f"{llvm.llvm_version_info} {machine}"
-        self._addresses: dict[str, int] = {}
+
+    def object_code(self, description: str, write: Callable[[], str]) -> tuple[str, bytes]:
+        """The symbol and code of the function that `write` gives the IR of, if it must be asked.
+
+        `description` starts with the name of the module that writes it, and tells it from all
+        other functions.
+        """
+        key = _digest(self._toolchain, _ENGINE_DIGEST, description)
+        is_ours = description.startswith("gerund.")
+        entry = self._cache.get(key) if is_ours else None
+        if entry is None:
+            entry = self._entry_for(write())
+            if is_ours:
+                self._cache.put(key, entry)
+            self._cache.trim()
+        symbol, _, code = entry.partition(b"\0")
+        return symbol.decode(), code
+
+    def _entry_for(self, source: str) -> bytes:
+        """Kept under the IR as well, so that an upgrade compiles only what it changed."""
+        key = _digest(self._toolchain, _BACKEND_DIGEST, source)
+        entry = self._cache.get(key)
+        if entry is None:
+            symbol = f"gerund_{key[:24]}"
+            entry = symbol.encode() + b"\0" + self.backend.object_code(source, symbol)
+            self.compiled += 1
+            self._cache.put(key, entry)
+        return entry
+
+
+class Jit(Compiler):
+    """Owns the code that it loads: addresses are good until `close`."""
+
+    def __init__(self, machine: Machine, cache: ObjectCache | None = None) -> None:
+        super().__init__(machine, cache)
+        self._by_description: dict[str, int] = {}
+        self._by_symbol: dict[str, int] = {}
         # llvmlite's memory manager keeps an object's code and constants within reach of each other.
         self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), self._backend.target(), use_lmm=True
+            llvm.parse_assembly(""), self.backend.target(), use_lmm=True
         )
 
     def tile_function(self, spec: Spec, guard: bool) -> int:
@@ -92,49 +136,15 @@ class Jit:
         return self.function(description, lambda: write_tile(spec, self.machine, guard))
 
     def function(self, description: str, write: Callable[[], str]) -> int:
-        """The address of the function that `write` gives the IR of, if it must be asked.
-
-        `description` starts with the name of the module that writes it, and tells it from all
-        other functions.
-        """
-        if description not in self._addresses:
-            symbol, _, code = self._find(description, write).partition(b"\0")
-            if symbol.decode() not in self._addresses:
+        """The address of what `object_code` gives."""
+        if description not in self._by_description:
+            symbol, code = self.object_code(description, write)
+            if symbol not in self._by_symbol:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._engine.finalize_object()
-                self._addresses[symbol.decode()] = self._engine.get_function_address(
-                    symbol.decode()
-                )
-            self._addresses[description] = self._addresses[symbol.decode()]
-        return self._addresses[description]
+                self._by_symbol[symbol] = self._engine.get_function_address(symbol)
+            self._by_description[description] = self._by_symbol[symbol]
+        return self._by_description[description]
 
     def close(self) -> None:
         self._engine.close()
-
-    def _find(self, description: str, write: Callable[[], str]) -> bytes:
-        """A symbol and its object code. Stored under the IR too, which outlives an upgrade."""
-        is_ours = description.startswith("gerund.")
-        by_description = _digest(self._toolchain, self._source_digest, description)
-        if is_ours and (entry := self._cache.get(by_description)):
-            return entry
-        source = write()
-        by_source = _digest(self._toolchain, Path(__file__).read_text(), source)
-        entry = self._cache.get(by_source)
-        if entry is None:
-            symbol = f"gerund_{by_source[:24]}"
-            entry = symbol.encode() + b"\0" + self._backend.object_code(source, symbol)
-            self.compiled += 1
-            self._cache.trim()
-            self._cache.put(by_source, entry)
-        if is_ours:
-            self._cache.put(by_description, entry)
-        return entry
-
-    @cached_property
-    def _source_digest(self) -> str:
-        files = (path for folder in _KERNEL_SOURCES for path in (_PACKAGE / folder).rglob("*.py"))
-        return _digest(*(path.read_text("utf-8") for path in sorted(files)))
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()

@@ -89,7 +89,7 @@ class _Scheduler(Code):
 
     def futex(self, flag: Pointer, operation: int, value: int) -> None:
         number = 202 if self.machine.is_x86 else 98
-        arguments = (number, flag.address, operation, value, 0)
+        arguments: list[int | Val] = [number, flag.address, operation, value, 0]
         self.call("syscall", INT64, 1, *map(self.index, arguments))
 
     def wait(self, ready: Callable[[], Val], asleep: Shared) -> None:

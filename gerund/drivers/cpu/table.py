@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gerund.drivers.cpu.kernel import ADDRESS, Context, CpuLaunch
+from gerund.drivers.cpu.kernel import ADDRESS, Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels import statistics, strided
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.scheduler import Record
@@ -37,7 +37,7 @@ class Table:
         self.starts.append(len(words))
         self.thread_bytes = max(self.thread_bytes, launch.thread_bytes)
         # An empty record still gets its task timed.
-        for function, tiles, refs, integers in launch.phases or [(0, 0, (), ())]:
+        for function, tiles, refs, integers in launch.phases or [Phase(0, 0, (), ())]:
             count = len(refs)
             words += (Record.POINTERS + 2 * count + len(integers), position, function, tiles, count)
             for kind, index, offset in refs:

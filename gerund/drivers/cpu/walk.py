@@ -1,5 +1,6 @@
 """Visits the elements of several strided tensors together, with rank and sizes as arguments."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -46,10 +47,8 @@ def plan_walk(
     context: Context, axes: Sequence[Axis], cost: int = 1, multiple: int = _TILE_MULTIPLE
 ) -> tuple[int, list[int]]:
     """The number of tiles, and the integers that `Walk` takes; they must be a phase's last."""
-    total, integers = 1, []
-    for axis in axes:
-        total *= axis[0]
-        integers += axis
+    total = math.prod([axis[0] for axis in axes])
+    integers = [number for axis in axes for number in axis]
     if len(axes) == 1:
         integers += (1,) * len(axes[0])
     tiles, per_tile = context.split(total, cost + _ROW_COST // max(axes[0][0], 1), multiple)

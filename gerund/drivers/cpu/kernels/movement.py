@@ -1,6 +1,7 @@
 """Operators that are one strided copy per input or output, in any layout on either side."""
 
 from collections.abc import Iterator, Sequence
+from types import MappingProxyType
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
 from gerund.drivers.cpu.kernels.strided import Copier, is_copyable
@@ -22,7 +23,11 @@ class Movement:
         outputs = [value for value in node.outputs if value]
         data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
         layouts = {value.layout for value in (*data, *outputs) if value}
-        transposes = len(layouts) > 1 or node.op_type == "Transpose"
+        transposes = len(layouts) > 1 or node.op_type in (
+            "Transpose",
+            "DepthToSpace",
+            "SpaceToDepth",
+        )
         self.copier = Copier(context, outputs[0], transposes=transposes)
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
@@ -102,21 +107,50 @@ class ConstantOfShape(Movement):
         yield self.fill_output(outputs[0], self._fill, [0] * len(outputs[0] or ()))
 
 
-_KERNELS = (
-    ("Expand", Movement),
-    ("Relayout", Movement),
-    *((kind.__name__, kind) for kind in (Transpose, Slice, Tile, Concat, Split, ConstantOfShape)),
+class BlockShuffle(Movement):
+    """DepthToSpace and SpaceToDepth: one copy, in opposite directions."""
+
+    def phases(self, inputs: Shapes, outputs: Shapes, known: Known) -> Iterator[Phase]:
+        to_space, block = self.node.op_type == "DepthToSpace", self.node.attrs["blocksize"]
+        shapes = inputs[0] or (), outputs[0] or ()
+        deep, wide = shapes if to_space else shapes[::-1]
+        # Both over the axes batch, channel, row, column, and row and column within a block.
+        n, c, h, w = strides_of(deep, None)
+        if self.node.attrs.get("mode", "DCR") == "DCR":
+            in_depth = [n, c, h, w, block * wide[1] * c, wide[1] * c]
+        else:
+            in_depth = [n, block * block * c, h, w, block * c, c]
+        n, c, h, w = strides_of(wide, None)
+        in_space = [n, c, block * h, block * w, h, w]
+        source, target = (in_depth, in_space) if to_space else (in_space, in_depth)
+        shape = (*wide[:2], *deep[2:], block, block)
+        yield self.copier.phase(shape, _OUTPUT, target, _INPUT, source)
+
+
+_KERNELS = MappingProxyType(
+    {
+        "Concat": Concat,
+        "ConstantOfShape": ConstantOfShape,
+        "DepthToSpace": BlockShuffle,
+        "Expand": Movement,
+        "Relayout": Movement,
+        "Slice": Slice,
+        "SpaceToDepth": BlockShuffle,
+        "Split": Split,
+        "Tile": Tile,
+        "Transpose": Transpose,
+    }
 )
-OP_TYPES = frozenset(dict(_KERNELS)) - {"Relayout"}
+OP_TYPES = frozenset(_KERNELS) - {"Relayout"}
 
 
 def supports(node: Node) -> bool:
     return (
-        (node.op_type == "Relayout" or node.op_type in OP_TYPES)
+        node.op_type in _KERNELS
         and not node.domain
         and any(is_copyable(value) for value in node.outputs if value)
     )
 
 
 def prepare(node: Node, context: Context) -> Movement:
-    return dict(_KERNELS)[node.op_type](node, context)
+    return _KERNELS[node.op_type](node, context)
