@@ -111,7 +111,7 @@ def test_list_imports_nothing_heavy(daemon):
     assert "affine" in finished.stdout
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"numpy", "onnx", "trio", "llvmlite"}
+    assert not imported & {"numpy", "onnx", "trio", "llvmlite", "rich"}
 
 
 def test_ctrl_c_is_quiet(daemon):

@@ -80,7 +80,8 @@ def test_nan_is_valid_json_and_warned_of(model):
             **{"min": -1, "max": -1, "mean": -1, "nan_count": 1, "inf_count": 1},
         }
     }
-    assert "NaN or Inf" in outcome.err
+    assert "warning" in outcome.err
+    assert "'x'" in outcome.err
 
 
 def test_names_reach_the_terminal_as_plain_text(tmp_path):

@@ -82,7 +82,7 @@ def test_the_hardening_leaves_what_workers_need(unit):
         calls = system_calls(rule.removeprefix("~").split())
         allowed = allowed - calls if rule.startswith("~") else allowed | calls
     assert {"mprotect", "memfd_create", "sched_setaffinity", "sched_getaffinity"} <= allowed
-    assert {"prlimit64", "prctl", "fallocate", "flock", "pidfd_open", "sendmsg"} <= allowed
+    assert {"mbind", "prlimit64", "prctl", "fallocate", "flock", "pidfd_open", "sendmsg"} <= allowed
     assert not {"ptrace", "mount", "setuid"} & allowed
     for key in ("MemoryDenyWriteExecute", "PrivateUsers", "ProcSubset", "PrivateNetwork"):
         assert values(unit, key) == []

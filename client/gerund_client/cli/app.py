@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
-from gerund_client.cli.text import printable, to_json
+from gerund_client.cli.text import printable, table_lines, to_json
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -58,8 +59,10 @@ class App:
             click.secho(printable(line), bold=bold or None, reset=bold)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Columns under `headers`, of which those that start with ">" are aligned right."""
         if not self.json:
-            self._print(make_table(headers, rows))
+            heading, *lines = table_lines(headers, rows)
+            click.echo("\n".join([click.style(heading, bold=True), *lines]))
 
     def facts(self, facts: Mapping[str, object]) -> None:
         """Labelled values, one a line. Those that are None are left out."""
@@ -74,7 +77,7 @@ class App:
     @contextmanager
     def working(self, activity: str) -> Iterator[Callable[[str], None]]:
         """On a terminal, show a spinner and the time taken. Yields a way to change the text."""
-        if not sys.stderr.isatty():
+        if not can_redraw(sys.stderr):
             yield lambda _: None
             return
         from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -90,14 +93,17 @@ class App:
             task = progress.add_task(printable(activity), total=None)
             yield lambda activity: progress.update(task, description=printable(activity))
 
-    def _print(self, table: Table) -> None:
-        with self.console.capture() as captured:
-            self.console.print(table)
-        click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+def can_redraw(stream: TextIO) -> bool:
+    """Whether the stream is a terminal that is ours. A background job would erase others' lines."""
+    try:
+        return os.tcgetpgrp(stream.fileno()) == os.getpgrp()
+    except OSError:
+        return stream.isatty()
 
 
 def make_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table of plain text cells. A header that starts with ">" aligns its column right."""
+    """As `App.table`, but for a live display, and fitted to the terminal's width."""
     from rich.table import Table
     from rich.text import Text
 

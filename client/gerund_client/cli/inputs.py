@@ -75,7 +75,11 @@ def input_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         "--shape", "shapes", multiple=True, type=ShapesType(), help="--random, with these shapes."
     )
     @click.option(
-        "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed for --random."
+        "--seed",
+        type=click.IntRange(min=0),
+        default=0,
+        metavar="N",
+        help="Seeds --random, and random operators outside the daemon.",
     )
     @functools.wraps(callback)
     def gather(

@@ -14,7 +14,7 @@ from gerund_client.cli.parameters import FILE
 from gerund_client.cli.tensor_files import write_npz
 from gerund_client.cli.text import counted, duration_text, number_text, shape_text
 
-_PREVIEW = 4
+_PREVIEW = 6
 
 output_option = click.option(
     "-o", "--output", type=FILE, metavar="OUT.npz", help="Save the outputs under their names."
@@ -36,18 +36,22 @@ def report_outputs(
             summaries[name]["data"] = widened(array)
     app.data({**facts, "seconds": seconds, "path": path, "outputs": summaries})
     app.table(
-        ["OUTPUT", "TYPE", "SHAPE", ">MIN", ">MAX", ">MEAN", "VALUES"],
+        ["OUTPUT", "TYPE", "SHAPE", ">MIN", ">MAX", ">MEAN", ">NAN", ">INF"],
         (
             [
                 name,
                 summary["dtype"],
                 shape_text(summary["shape"]),
                 *(number_text(summary[key]) for key in ("min", "max", "mean")),
-                _preview(outputs[name], summary),
+                summary["nan_count"],
+                summary["inf_count"],
             ]
             for name, summary in summaries.items()
         ),
     )
+    if not path:
+        app.say()
+        app.facts({name: _preview(array) for name, array in outputs.items()})
     saved = f"; wrote {counted(len(outputs), 'output')} to {path}" if path else ""
     app.say(f"Ran in {duration_text(seconds)}{saved}")
 
@@ -68,11 +72,9 @@ def _summarise(array: Array) -> dict[str, Any]:
         }
 
 
-def _preview(array: Array, summary: Mapping[str, Any]) -> str:
+def _preview(array: Array) -> str:
     first = widened(array.flat[:_PREVIEW]).tolist()
     words = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in first]
     if array.size > _PREVIEW:
         words.append("...")
-    if summary["nan_count"] or summary["inf_count"]:
-        words.append(f"({summary['nan_count']:,} NaN, {summary['inf_count']:,} Inf)")
-    return " ".join(words)
+    return f"[{' '.join(words)}]"

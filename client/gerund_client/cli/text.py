@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 
@@ -31,6 +33,23 @@ def _plain(data: Any) -> Any:
     if hasattr(data, "tolist"):
         return _plain(data.tolist())
     return str(data)
+
+
+def table_lines(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """Each row stays on one line and no cell is cut, so that names can be found and copied."""
+    titles = [header.removeprefix(">") for header in headers]
+    cells = [[printable(cell) for cell in row] for row in (titles, *rows)]
+    widths = [max(map(_width, column)) for column in zip_longest(*cells, fillvalue="")]
+
+    def padded(cell: str, header: str, width: int) -> str:
+        padding = " " * (width - _width(cell))
+        return padding + cell if header.startswith(">") else cell + padding
+
+    return ["  ".join(map(padded, row, headers, widths)).rstrip() for row in cells]
+
+
+def _width(text: str) -> int:
+    return len(text) + sum(unicodedata.east_asian_width(c) in "WF" for c in text)
 
 
 def shape_text(shape: Iterable[object] | None) -> str:

@@ -22,8 +22,6 @@ class Metrics(Observer):
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self._registry = registry = CollectorRegistry()
-        self._state = _Snapshot()
-        registry.register(self._state)
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -75,9 +73,9 @@ class Metrics(Observer):
             self._requests.remove(model, code)
 
     async def scrape(self, request: Request) -> Response:
-        self._state.families = list(self._read_state())
+        snapshot = _Snapshot(list(self._read_state()), self._registry)
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        text = await trio.to_thread.run_sync(encode, self._registry)
+        text = await trio.to_thread.run_sync(encode, snapshot)
         return Response([text], {"content-type": content_type})
 
     def _read_state(self) -> Iterator[Metric]:
@@ -108,10 +106,15 @@ class Metrics(Observer):
 
 
 class _Snapshot(Collector):
-    """What was read on the event loop, for the thread that writes the text."""
+    """What was read on the event loop, and the counters, for the thread that writes the text."""
 
-    def __init__(self) -> None:
-        self.families: list[Metric] = []
+    def __init__(self, state: list[Metric], counters: Collector) -> None:
+        self._state = state
+        self._counters = counters
 
-    def collect(self) -> list[Metric]:
-        return self.families
+    def collect(self) -> Iterator[Metric]:
+        yield from self._state
+        for family in self._counters.collect():
+            # The library's own switch for these start times is process-wide.
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+            yield family

@@ -41,4 +41,4 @@ def main(
         app, outputs, output, seconds, request_id=outputs.request_id, tripped=outputs.tripped
     )
     if outputs.tripped:
-        app.warn(f"the guard saw NaN or Inf in this run; `gectl overflow {name}` names the cause")
+        app.warn(f"NaN or Inf appeared at {outputs.tripped[0]!r}; see `gectl overflow {name}`")

@@ -51,8 +51,15 @@ def main(
             inputs = sources.read(model.inputs)
             doing(f"Running {file.name}")
             started = time.perf_counter()
-            result = model.run(inputs, outputs=only or None)
+            result = model.run(inputs, outputs=only or None, seed=sources.seed)
             seconds = time.perf_counter() - started
-    report_outputs(app, result.outputs, output, seconds, tripped=list(result.tripped))
-    if result.tripped:
-        app.warn(f"NaN or Inf appeared, first in {result.tripped[0]}")
+            cause = None
+            if result.tripped:
+                from gerund.runtime.debug.diagnosis import explain
+
+                doing("Finding what made NaN or Inf")
+                cause = explain(model, inputs, result)
+    tripped = [cause.op_name] if cause else []
+    report_outputs(app, result.outputs, output, seconds, tripped=tripped)
+    if cause:
+        app.warn(cause.message)
