@@ -48,6 +48,11 @@ class Symbol:
     def is_nonnegative(self) -> bool:
         return all(coefficient > 0 for coefficient in self._terms.values())
 
+    @property
+    def terms(self) -> _Terms:
+        """The coefficient of each product of names."""
+        return self._terms
+
     def __add__(self, other: Dim) -> Dim:
         return _sum([*self._terms.items(), *_terms_of(other).items()])
 
@@ -110,6 +115,13 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def is_static(shape: Shape | None) -> bool:
     return shape is not None and not any(isinstance(dim, Symbol) for dim in shape)
+
+
+def mentions(dim: Dim, size: Symbol) -> bool:
+    """Whether `dim` is computed from that named size."""
+    name = size.name
+    factors = (f for term in dim.terms for f in term) if isinstance(dim, Symbol) else ()
+    return any(f == name or (f.startswith(_UNKNOWN_MARK) and repr(name) in f) for f in factors)
 
 
 def format_shape(shape: Iterable[Dim] | None) -> str:

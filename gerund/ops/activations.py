@@ -9,6 +9,7 @@ import numpy as np
 
 from gerund.graph import Array, Node, Shape
 from gerund.graph.dtypes import BOOL
+from gerund.ops.cuts import broadcast_cuts
 from gerund.ops.operator import DTypeRule, Operand, Operator
 from gerund.ops.rules import (
     FLOATS,
@@ -112,7 +113,9 @@ FLOAT_FUNCTIONS: Mapping[str, Callable[..., Any]] = MappingProxyType(
 
 
 def _unary(name: str, function: Callable[..., Any], dtype: DTypeRule) -> Operator:
-    return Operator(name, same_shape, lambda node, x: function(x, **parameters(node)), dtype)
+    return Operator(
+        name, same_shape, lambda node, x: function(x, **parameters(node)), dtype, cut=broadcast_cuts
+    )
 
 
 def _clip_shape(
@@ -152,7 +155,19 @@ OPERATORS = (
     _unary("Relu", lambda x: np.maximum(x, 0), NUMBERS),
     _unary("Shrink", _shrink, NUMBERS),
     _unary("Sign", np.sign, NUMBERS),
-    Operator("Clip", _clip_shape, _clip, NUMBERS),
-    Operator("Gelu", _gelu_shape, lambda node, x: _gelu(x, **parameters(node)), FLOATS),
-    Operator("PRelu", _prelu_shape, lambda node, x, slope: np.where(x < 0, x * slope, x), NUMBERS),
+    Operator("Clip", _clip_shape, _clip, NUMBERS, cut=broadcast_cuts),
+    Operator(
+        "Gelu",
+        _gelu_shape,
+        lambda node, x: _gelu(x, **parameters(node)),
+        FLOATS,
+        cut=broadcast_cuts,
+    ),
+    Operator(
+        "PRelu",
+        _prelu_shape,
+        lambda node, x, slope: np.where(x < 0, x * slope, x),
+        NUMBERS,
+        cut=broadcast_cuts,
+    ),
 )

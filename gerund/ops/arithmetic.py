@@ -8,6 +8,7 @@ import numpy as np
 
 from gerund.graph import Array, Dim, DType, Node, NotStatic, Symbol
 from gerund.graph.dtypes import BOOL
+from gerund.ops.cuts import broadcast_cuts
 from gerund.ops.operator import DTypeRule, Operand, Operator, dtype_of
 from gerund.ops.rules import (
     FLOATS,
@@ -116,6 +117,7 @@ def _folding(
         lambda node, *inputs: reduce(function, inputs),
         dtype,
         symbolic=None if on_dims is None else _on_dims(on_dims),
+        cut=broadcast_cuts,
     )
 
 
@@ -139,14 +141,21 @@ OPERATORS = (
     _folding("GreaterOrEqual", np.greater_equal, _ORDERED),
     _folding("Less", np.less, _ORDERED),
     _folding("LessOrEqual", np.less_equal, _ORDERED),
-    Operator("BitShift", broadcast_shape, _shift, _INTEGERS),
-    Operator("Mean", broadcast_shape, lambda node, *xs: reduce(np.add, xs) / len(xs), FLOATS),
-    Operator("Mod", broadcast_shape, _mod, NUMBERS),
+    Operator("BitShift", broadcast_shape, _shift, _INTEGERS, cut=broadcast_cuts),
+    Operator(
+        "Mean",
+        broadcast_shape,
+        lambda node, *xs: reduce(np.add, xs) / len(xs),
+        FLOATS,
+        cut=broadcast_cuts,
+    ),
+    Operator("Mod", broadcast_shape, _mod, NUMBERS, cut=broadcast_cuts),
     Operator(
         "Where",
         broadcast_shape,
         lambda node, condition, a, b: np.where(condition, a, b),
         _where_dtype,
         symbolic=_where_dims,
+        cut=broadcast_cuts,
     ),
 )

@@ -5,6 +5,7 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, NotStatic
 from gerund.graph.dtypes import INT32, INT64, from_onnx
+from gerund.ops.cuts import broadcast_cuts
 from gerund.ops.operator import Operand, Operator, dtype_of
 from gerund.ops.rules import choice, content, required, same_shape
 
@@ -39,7 +40,7 @@ def _to_exponent(x: Array, saturate: bool, round_mode: str) -> Array:
     carry = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     code = np.where(size == 0, -1, np.where(np.isinf(size), 255, exponent + 126 + carry))
     code = np.clip(code, 0, 254) if saturate else np.where((code < 0) | (code > 254), 255, code)
-    return np.asarray(np.where(np.isnan(size), 255, code), np.uint8).view(_EXPONENT_ONLY)
+    return np.asarray(np.where(np.isnan(size), 255, code).astype(np.uint8).view(_EXPONENT_ONLY))
 
 
 def _target(node: Node) -> DType:
@@ -71,7 +72,7 @@ def _bit_cast(node: Node, x: Array) -> Array:
 
 
 OPERATORS = (
-    Operator("Cast", same_shape, _cast, _target, symbolic=_cast_dims),
+    Operator("Cast", same_shape, _cast, _target, symbolic=_cast_dims, cut=broadcast_cuts),
     Operator("CastLike", same_shape, _cast, _target, symbolic=_cast_dims),
-    Operator("BitCast", same_shape, _bit_cast, _target),
+    Operator("BitCast", same_shape, _bit_cast, _target, cut=broadcast_cuts),
 )

@@ -1,12 +1,14 @@
 """Convolutions, as matrix products over the windows."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from gerund.graph import Array, Node, Shape
+from gerund.ops.cuts import by_batch
 from gerund.ops.normalization import per_channel
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import FLOATS, agreed, exact_quotient, expect_rank, expect_shape
 from gerund.ops.windows import (
     Window,
@@ -84,7 +86,16 @@ def _convolve_transposed(node: Node, x: Array, weights: Array, bias: Array | Non
     return result if bias is None else result + per_channel(bias, x.ndim)
 
 
+def _conv_cuts(
+    node: Node, x: Operand, weights: Operand, bias: Operand | None = None
+) -> Iterator[Cut]:
+    yield Cut((0,), 0)
+    yield Cut((2,), 2, halo=True)
+    if groups(node) == 1:
+        yield Cut((None, 0, 0), 1)
+
+
 OPERATORS = (
-    Operator("Conv", conv_shape, convolve, FLOATS),
-    Operator("ConvTranspose", _transposed_shape, _convolve_transposed, FLOATS),
+    Operator("Conv", conv_shape, convolve, FLOATS, cut=_conv_cuts),
+    Operator("ConvTranspose", _transposed_shape, _convolve_transposed, FLOATS, cut=by_batch),
 )

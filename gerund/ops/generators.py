@@ -1,12 +1,14 @@
 """Operators that make a tensor from a description."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import FLOAT32
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.cuts import result_shape
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     INDEX_TYPES,
     NUMBERS,
@@ -63,6 +65,10 @@ def _eye_shape(node: Node, x: Operand) -> Shape:
     return x.shape
 
 
+def _filled_cuts(node: Node, shape: Operand) -> Iterator[Cut]:
+    return (Cut((), axis, shape_input=0) for axis in range(len(result_shape(node))))
+
+
 OPERATORS = (
     Operator(
         "ConstantOfShape",
@@ -70,6 +76,7 @@ OPERATORS = (
         lambda node, shape: np.full(shape.ravel().tolist(), fill_value(node)),
         _filled_dtype,
         (0,),
+        cut=_filled_cuts,
     ),
     Operator("Range", _range_shape, _range, NUMBERS, (0, 1, 2)),
     Operator(

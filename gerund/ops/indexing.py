@@ -1,12 +1,13 @@
 """Operators that read or write at positions that a tensor gives."""
 
+from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     agreed,
     axis_of,
@@ -125,8 +126,25 @@ def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
 
 _INDEXED = typed(indices=(1,))
 
+
+def _gather_cuts(node: Node, x: Operand, indices: Operand) -> Iterator[Cut]:
+    along, count = axis_of(node, len(x.shape)), len(indices.shape)
+    yield from (Cut((None, axis), along + axis) for axis in range(count))
+    for axis in range(len(x.shape)):
+        if axis != along:
+            yield Cut((axis, None), axis if axis < along else axis + count - 1)
+
+
 OPERATORS = (
-    Operator("Gather", _gather_shape, _gather, _INDEXED, symbolic=moving(_gather), moves_data=True),
+    Operator(
+        "Gather",
+        _gather_shape,
+        _gather,
+        _INDEXED,
+        symbolic=moving(_gather),
+        moves_data=True,
+        cut=_gather_cuts,
+    ),
     Operator(
         "GatherElements",
         _gather_elements_shape,

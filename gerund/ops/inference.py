@@ -48,7 +48,9 @@ def output_shapes(node: Node, operands: Sequence[Operand | None]) -> Sequence[Sh
 def _body_shapes(body: Graph, operands: Sequence[Operand | None]) -> list[Shape]:
     known = dict(zip(body.inputs, operands, strict=True))
     for node in body.nodes():
-        shapes = output_shapes(node, [v and (known.get(v) or _operand(v, {})) for v in node.inputs])
+        shapes = output_shapes(
+            node, [v and (known.get(v) or operand_of(v, {})) for v in node.inputs]
+        )
         known.update(
             (v, Operand(shape)) for v, shape in zip(node.outputs, shapes, strict=False) if v
         )
@@ -77,7 +79,7 @@ def infer_node(node: Node, contents: MutableMapping[Value, Array] | None = None)
         return
     dtypes = operator.dtype(node)
     shapes: Sequence[Shape | None] = [None] * len(node.outputs)
-    operands = [value and _operand(value, contents) for value in node.inputs]
+    operands = [value and operand_of(value, contents) for value in node.inputs]
     if all(value is None or value.shape is not None for value in node.inputs):
         try:
             shapes = output_shapes(node, operands)
@@ -95,7 +97,7 @@ def infer_node(node: Node, contents: MutableMapping[Value, Array] | None = None)
         contents[node.output] = content
 
 
-def _operand(value: Value, contents: Mapping[Value, Array]) -> Operand:
+def operand_of(value: Value, contents: Mapping[Value, Array]) -> Operand:
     return Operand(value.shape or (), contents.get(value, value.constant))
 
 
@@ -105,7 +107,7 @@ def _follow(node: Node, operator: Operator, operands: Sequence[Operand | None]) 
         return None
     given = [operand.value for operand in operands if operand]
     try:
-        if given and not operator.random and all(map(_is_small_and_plain, given)):
+        if given and operator.pure and all(map(_is_small_and_plain, given)):
             return evaluate(node, [operand and operand.value for operand in operands])[0]
         if operator.symbolic is None or node.output.dtype is None:
             return None

@@ -1,12 +1,13 @@
 """Operators that copy elements to other places in a regular pattern."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.cuts import UNDECIDED, aligned_axis, along_other_axes, result_shape
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     agreed,
     axis_of,
@@ -174,9 +175,34 @@ def _tile_shape(node: Node, x: Operand, repeats: Operand) -> Shape:
     return tuple(dim * count for dim, count in zip(x.shape, sizes_of(counts), strict=True))
 
 
+def _transpose_cuts(node: Node, x: Operand) -> Iterator[Cut]:
+    return (Cut((old,), new) for new, old in enumerate(permutation(node, len(x.shape))))
+
+
+def _concat_cuts(node: Node, *inputs: Operand) -> Iterator[Cut]:
+    rank = len(inputs[0].shape)
+    return (Cut((axis,) * len(inputs), axis) for axis in range(rank) if axis != axis_of(node, rank))
+
+
+def _expand_cuts(node: Node, x: Operand, target: Operand) -> Iterator[Cut]:
+    shape = result_shape(node)
+    for axis in range(len(shape)):
+        if (own := aligned_axis(x.shape, shape, axis)) != UNDECIDED:
+            yield Cut((own,), axis, shape_input=1)
+
+
+def _repeated_axes(node: Node, x: Operand, repeats: Operand) -> list[int]:
+    return [axis for axis, count in enumerate(repeats.elements()) if count != 1]
+
+
 OPERATORS = (
     Operator(
-        "Transpose", _transpose_shape, _transpose, symbolic=moving(_transpose), moves_data=True
+        "Transpose",
+        _transpose_shape,
+        _transpose,
+        symbolic=moving(_transpose),
+        moves_data=True,
+        cut=_transpose_cuts,
     ),
     Operator(
         "Concat",
@@ -184,9 +210,18 @@ OPERATORS = (
         _concat,
         typed(),
         symbolic=lambda node, *inputs: _concat(node, *map(content, inputs)),
+        cut=_concat_cuts,
         moves_data=True,
     ),
-    Operator("Split", _split_shape, _split, typed(indices=(1,)), (1,), moves_data=True),
+    Operator(
+        "Split",
+        _split_shape,
+        _split,
+        typed(indices=(1,)),
+        (1,),
+        moves_data=True,
+        cut=along_other_axes(lambda node, x, *_: [axis_of(node, len(x.shape))]),
+    ),
     Operator(
         "Slice",
         _slice_shape,
@@ -194,6 +229,7 @@ OPERATORS = (
         typed(indices=(1, 2, 3, 4)),
         (1, 2, 3, 4),
         moving(_slice),
+        cut=along_other_axes(_slice_bounds),
         moves_data=True,
     ),
     Operator(
@@ -203,6 +239,7 @@ OPERATORS = (
         typed(indices=(1,)),
         (1,),
         moving(_expand),
+        cut=_expand_cuts,
         moves_data=True,
     ),
     Operator(
@@ -211,5 +248,6 @@ OPERATORS = (
         lambda node, x, repeats: np.tile(x, repeats.tolist()),
         typed(indices=(1,)),
         (1,),
+        cut=along_other_axes(_repeated_axes),
     ),
 )

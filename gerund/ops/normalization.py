@@ -1,13 +1,14 @@
 """Softmax and the normalisations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES, from_onnx
-from gerund.ops.operator import Operand, Operator, dtype_of
+from gerund.ops.cuts import along_other_axes, broadcast_cuts, by_batch
+from gerund.ops.operator import Cut, Operand, Operator, dtype_of
 from gerund.ops.reductions import mean
 from gerund.ops.rules import (
     FLOATS,
@@ -53,7 +54,11 @@ def _softmax_shape(node: Node, x: Operand) -> Shape:
 
 def _along_softmax_axes(name: str, function: Callable[[Array, tuple[int, ...]], Array]) -> Operator:
     return Operator(
-        name, _softmax_shape, lambda node, x: function(x, softmax_axes(node, x.ndim)), FLOATS
+        name,
+        _softmax_shape,
+        lambda node, x: function(x, softmax_axes(node, x.ndim)),
+        FLOATS,
+        cut=along_other_axes(lambda node, x: softmax_axes(node, len(x.shape))),
     )
 
 
@@ -194,16 +199,47 @@ def _lrn(node: Node, x: Array) -> Any:
     return x / (get("bias", 1.0) + get("alpha", 1e-4) / size * total) ** get("beta", 0.75)
 
 
+def _layer_norm_cuts(node: Node, x: Operand, *others: Operand | None) -> Iterator[Cut]:
+    mixed = norm_axes(node, len(x.shape))
+    return (cut for cut in broadcast_cuts(node, x, *others) if cut.output not in mixed)
+
+
+def _batch_norm_cuts(node: Node, x: Operand, *others: Operand) -> Iterator[Cut]:
+    if not is_training(node) and all(len(other.shape) == 1 for other in others):
+        for axis in range(len(x.shape)):
+            yield Cut((1, 0, 0, 0, 0) if axis == 1 else (axis,), axis)
+
+
 OPERATORS = (
     _along_softmax_axes("Softmax", softmax),
     _along_softmax_axes("LogSoftmax", log_softmax),
     _along_softmax_axes("Hardmax", _hardmax),
-    Operator("LayerNormalization", _layer_norm_shape, _layer_norm, _layer_norm_dtype),
-    Operator("RMSNormalization", _layer_norm_shape, _rms_norm, _rms_norm_dtype),
-    Operator("BatchNormalization", _batch_norm_shape, _batch_norm, _batch_norm_dtype),
-    Operator("InstanceNormalization", _instance_norm_shape, _instance_norm, FLOATS),
-    Operator("GroupNormalization", _group_norm_shape, _group_norm, FLOATS),
+    Operator(
+        "LayerNormalization",
+        _layer_norm_shape,
+        _layer_norm,
+        _layer_norm_dtype,
+        cut=_layer_norm_cuts,
+    ),
+    Operator(
+        "RMSNormalization", _layer_norm_shape, _rms_norm, _rms_norm_dtype, cut=_layer_norm_cuts
+    ),
+    Operator(
+        "BatchNormalization",
+        _batch_norm_shape,
+        _batch_norm,
+        _batch_norm_dtype,
+        cut=_batch_norm_cuts,
+    ),
+    Operator("InstanceNormalization", _instance_norm_shape, _instance_norm, FLOATS, cut=by_batch),
+    Operator("GroupNormalization", _group_norm_shape, _group_norm, FLOATS, cut=by_batch),
     Operator("MeanVarianceNormalization", same_shape, _mean_variance_norm, FLOATS),
-    Operator("LpNormalization", same_shape, _lp_norm, FLOATS),
-    Operator("LRN", _lrn_shape, _lrn, FLOATS),
+    Operator(
+        "LpNormalization",
+        same_shape,
+        _lp_norm,
+        FLOATS,
+        cut=along_other_axes(lambda node, x: [axis_of(node, len(x.shape), -1)]),
+    ),
+    Operator("LRN", _lrn_shape, _lrn, FLOATS, cut=along_other_axes(lambda node, x: [1])),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,24 @@ class Operand(NamedTuple):
         return self.value
 
 
+class Cut(NamedTuple):
+    """One way to compute a node in parts, from matching parts of its inputs."""
+
+    # The axis along which each input is sliced. None, or no entry, is the whole input.
+    inputs: tuple[int | None, ...]
+    # The axis along which the results join; None if they add up instead.
+    output: int | None
+    # An input that states the result's shape, so that each part needs its own.
+    shape_input: int | None = None
+    # An input that only one of the parts that add up may include.
+    addend: int | None = None
+    # Windows slide along the axis, so a part also reads the edges of its neighbours.
+    halo: bool = False
+
+    def axis(self, index: int) -> int | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+
 # (node, *Operand | None) -> a shape, or a list with one per output. Raises ValueError for
 # operands that do not fit: native kernels rely on that to stay in bounds.
 ShapeRule: TypeAlias = Callable[..., Shape | list[Shape]]
@@ -43,6 +61,8 @@ ShapeRule: TypeAlias = Callable[..., Shape | list[Shape]]
 NumpyKernel: TypeAlias = Callable[..., Any]
 # The type of every output, or a list with one per output, from `node.inputs[i].dtype`.
 DTypeRule: TypeAlias = Callable[[Node], DType | list[DType]]
+# (node, *Operand | None) -> every valid cut. It sees symbolic shapes, and the node's output types.
+CutRule: TypeAlias = Callable[..., Iterable[Cut]]
 
 
 def dtype_of(node: Node, index: int = 0) -> DType:
@@ -69,3 +89,12 @@ class Operator:
     data_dependent: bool = False
     # The kernel takes a numpy `Generator` as the keyword `rng`.
     random: bool = False
+    # It reads or changes something besides its inputs: a variable, or the other ranks.
+    effect: bool = False
+    # Without a rule the operator is never cut, and a model that uses it is never batched.
+    cut: CutRule | None = None
+
+    @property
+    def pure(self) -> bool:
+        """Whether equal inputs always give equal outputs, and nothing else happens."""
+        return not (self.random or self.effect)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, Symbol
+from gerund.ops.cuts import along_other_axes
 from gerund.ops.operator import Operand, Operator
 from gerund.ops.rules import (
     choice,
@@ -94,4 +95,19 @@ def _pad(
     return result
 
 
-OPERATORS = (Operator("Pad", _pad_shape, _pad, typed(indices=(1, 3)), (1, 3)),)
+def _padded_axes(
+    node: Node,
+    x: Operand,
+    pads: Operand | None = None,
+    value: Operand | None = None,
+    axes: Operand | None = None,
+) -> list[int]:
+    amounts = _amounts(node, len(x.shape), pads, axes)
+    return [axis for axis, amount in enumerate(amounts) if amount != (0, 0)]
+
+
+OPERATORS = (
+    Operator(
+        "Pad", _pad_shape, _pad, typed(indices=(1, 3)), (1, 3), cut=along_other_axes(_padded_axes)
+    ),
+)

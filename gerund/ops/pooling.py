@@ -1,7 +1,7 @@
 """Maxima, means and norms over windows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import FLOAT_TYPES, INT64
+from gerund.ops.cuts import along_other_axes
 from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.reductions import mean
 from gerund.ops.rules import (
     FLOATS,
@@ -87,7 +88,11 @@ def _global_shape(node: Node, x: Operand) -> Shape:
 
 def _global(name: str, pool: Callable[[Node, Array, tuple[int, ...]], Any]) -> Operator:
     return Operator(
-        name, _global_shape, lambda node, x: pool(node, x, tuple(range(2, x.ndim))), FLOATS
+        name,
+        _global_shape,
+        lambda node, x: pool(node, x, tuple(range(2, x.ndim))),
+        FLOATS,
+        cut=along_other_axes(lambda node, x: range(2, len(x.shape))),
     )
 
 
@@ -111,10 +116,18 @@ def _unpool(node: Node, x: Array, indices: Array, shape: Array | None = None) ->
     return result.reshape(sizes)
 
 
+def _pool_cuts(node: Node, x: Operand) -> Iterator[Cut]:
+    # MaxPool's indices count through the whole tensor.
+    if not any(node.outputs[1:]):
+        yield from (Cut((0,), 0), Cut((1,), 1))
+        if not node.attrs.get("ceil_mode"):
+            yield Cut((2,), 2, halo=True)
+
+
 OPERATORS = (
-    Operator("MaxPool", _pool_shape, _max_pool, _max_pool_dtype),
-    Operator("AveragePool", _pool_shape, _average_pool, FLOATS),
-    Operator("LpPool", _pool_shape, _lp_pool, FLOATS),
+    Operator("MaxPool", _pool_shape, _max_pool, _max_pool_dtype, cut=_pool_cuts),
+    Operator("AveragePool", _pool_shape, _average_pool, FLOATS, cut=_pool_cuts),
+    Operator("LpPool", _pool_shape, _lp_pool, FLOATS, cut=_pool_cuts),
     _global("GlobalAveragePool", lambda node, x, axes: mean(x, axes)),
     _global("GlobalMaxPool", lambda node, x, axes: x.max(axes, keepdims=True, initial=-np.inf)),
     _global("GlobalLpPool", _global_lp),

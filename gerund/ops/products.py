@@ -1,11 +1,13 @@
 """Matrix products."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gerund.graph import Array, Node, Shape, format_shape
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.cuts import UNDECIDED, aligned_axis, result_shape
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     FLOATS,
     NUMBERS,
@@ -39,6 +41,33 @@ def product_shape(a: Shape, b: Shape) -> Shape:
             f"cannot multiply {format_shape(a)} by {format_shape(b)}: the inner sizes differ"
         )
     return broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def product_cuts(node: Node, a: Operand, b: Operand) -> Iterator[Cut]:
+    """By a batch axis, by rows, by columns, or along the inner axis into partial sums."""
+    shape, left, right = result_shape(node), len(a.shape), len(b.shape)
+    batch = shape[: len(shape) - (left > 1) - (right > 1)]
+    for axis in range(len(batch)):
+        axes = tuple(aligned_axis(operand.shape[:-2], batch, axis) for operand in (a, b))
+        if UNDECIDED not in axes:
+            yield Cut(axes, axis)
+    if left > 1:
+        yield Cut((left - 2, None), len(batch))
+    if right > 1:
+        yield Cut((None, right - 1), len(shape) - 1)
+    yield Cut((left - 1, max(right - 2, 0)), None)
+
+
+def _gemm_cuts(node: Node, a: Operand, b: Operand, c: Operand | None = None) -> Iterator[Cut]:
+    if len(a.shape) != 2:
+        return
+    _, _, transpose_a, transpose_b = gemm_parameters(node)
+    rows, columns = int(transpose_a), int(not transpose_b)
+    for axis, factors in enumerate([(rows, None), (None, columns)]):
+        bias = c and aligned_axis(c.shape, result_shape(node), axis)
+        if bias != UNDECIDED:
+            yield Cut((*factors, bias), axis)
+    yield Cut((1 - rows, 1 - columns), None, addend=2 if c else None)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -81,7 +110,8 @@ OPERATORS = (
         lambda node, a, b: product_shape(a.shape, b.shape),
         lambda node, a, b: matmul(a, b),
         NUMBERS,
+        cut=product_cuts,
     ),
-    Operator("Gemm", _gemm_shape, _gemm, NUMBERS),
+    Operator("Gemm", _gemm_shape, _gemm, NUMBERS, cut=_gemm_cuts),
     Operator("Det", _determinant_shape, lambda node, x: np.linalg.det(x), FLOATS),
 )

@@ -1,5 +1,6 @@
 """Conversions to and from quantised tensors, and products of those."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -10,9 +11,10 @@ from gerund.graph import Array, Dim, DType, Node, Shape, format_shape
 from gerund.graph.dtypes import FLOAT32, HALF_TYPES, INT32, from_onnx
 from gerund.ops.casts import convert, is_integer
 from gerund.ops.convolution import conv_shape, convolve
+from gerund.ops.cuts import along_other_axes, by_batch, is_single
 from gerund.ops.normalization import per_channel
-from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.products import matmul, product_shape
+from gerund.ops.operator import Cut, Operand, Operator, dtype_of
+from gerund.ops.products import matmul, product_cuts, product_shape
 from gerund.ops.rules import (
     axis_of,
     common_dtype,
@@ -233,17 +235,47 @@ def _linear_conv(node: Node, *inputs: Array) -> Array:
     return _requantized(node, sums, gain, y_zero.reshape(()))
 
 
+def _scaled_axes(
+    node: Node, x: Operand, scale: Operand, zero: Operand | None = None
+) -> Sequence[int]:
+    if is_single(scale) and is_single(zero):
+        return ()
+    rank = len(x.shape)
+    return range(rank) if node.attrs.get("block_size") else [axis_of(node, rank, 1)]
+
+
+def _integer_product_cuts(
+    node: Node, a: Operand, b: Operand, a_zero: Operand | None = None, b_zero: Operand | None = None
+) -> Iterator[Cut]:
+    for cut in product_cuts(node, a, b) if is_single(a_zero) else ():
+        if is_single(b_zero) or cut.inputs[1] is None:
+            yield cut
+        elif b_zero and len(b_zero.shape) == 1:
+            yield Cut(
+                (*cut.inputs, None, 0 if cut.inputs[1] == len(b.shape) - 1 else None), cut.output
+            )
+
+
+_SCALED_CUTS = along_other_axes(_scaled_axes)
+
+
 OPERATORS = (
-    Operator("QuantizeLinear", _scaled_shape, _quantize, _quantized_dtype),
-    Operator("DequantizeLinear", _scaled_shape, _dequantize, _dequantized_dtype),
+    Operator("QuantizeLinear", _scaled_shape, _quantize, _quantized_dtype, cut=_SCALED_CUTS),
+    Operator("DequantizeLinear", _scaled_shape, _dequantize, _dequantized_dtype, cut=_SCALED_CUTS),
     Operator(
         "DynamicQuantizeLinear",
         lambda node, x: [x.shape, (), ()],
         _quantize_dynamically,
         typed(frozenset({FLOAT32}), result=[_UINT8, FLOAT32, _UINT8]),
     ),
-    Operator("MatMulInteger", _integer_product_shape, _integer_product, _integer_dtype),
-    Operator("ConvInteger", _integer_conv_shape, _integer_conv, _integer_dtype),
+    Operator(
+        "MatMulInteger",
+        _integer_product_shape,
+        _integer_product,
+        _integer_dtype,
+        cut=_integer_product_cuts,
+    ),
+    Operator("ConvInteger", _integer_conv_shape, _integer_conv, _integer_dtype, cut=by_batch),
     Operator("QLinearMatMul", _linear_product_shape, _linear_product, _linear_dtype),
-    Operator("QLinearConv", _linear_conv_shape, _linear_conv, _linear_dtype),
+    Operator("QLinearConv", _linear_conv_shape, _linear_conv, _linear_dtype, cut=by_batch),
 )

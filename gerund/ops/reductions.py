@@ -1,14 +1,15 @@
 """Operators that combine the elements along axes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, INT64
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.cuts import along_other_axes
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     NUMBER_TYPES,
     axis_of,
@@ -47,6 +48,23 @@ def _reduce_shape(node: Node, x: Operand, axes: Operand | None = None) -> Shape:
     return tuple(dim for axis, dim in enumerate(x.shape) if axis not in reduced)
 
 
+def _kept_axis_cuts(node: Node, x: Operand, reduced: _Axes) -> Iterator[Cut]:
+    kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+    return (Cut((axis,), axis if keeps_dims(node) else new) for new, axis in enumerate(kept))
+
+
+def _reduce_cuts(node: Node, x: Operand, axes: Operand | None = None) -> Iterator[Cut]:
+    return _kept_axis_cuts(node, x, reduce_axes(node, x, axes))
+
+
+def _position_cuts(node: Node, x: Operand) -> Iterator[Cut]:
+    return _kept_axis_cuts(node, x, (axis_of(node, len(x.shape)),))
+
+
+def _running_axis(node: Node, x: Operand, axis: Operand) -> _Axes:
+    return (normal_axis(axis.integers()[0], len(x.shape)),)
+
+
 def _extremes(x: Array) -> tuple[Any, Any]:
     if x.dtype.kind in "iu":
         return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
@@ -78,7 +96,9 @@ def _reduction(name: str, combine: Callable[[Array, _Axes], Any]) -> Operator:
         return result if keeps_dims(node) else result.squeeze(reduced)
 
     allowed = NUMBER_TYPES | {BOOL} if name in ("ReduceMax", "ReduceMin") else NUMBER_TYPES
-    return Operator(name, _reduce_shape, kernel, typed(allowed, indices=(1,)), (1,))
+    return Operator(
+        name, _reduce_shape, kernel, typed(allowed, indices=(1,)), (1,), cut=_reduce_cuts
+    )
 
 
 def _position_shape(node: Node, x: Operand) -> Shape:
@@ -95,7 +115,9 @@ def _position(name: str, find: Callable[..., Any]) -> Operator:
             return x.shape[axis] - 1 - find(np.flip(x, axis), axis, keepdims=keeps_dims(node))
         return find(x, axis, keepdims=keeps_dims(node))
 
-    return Operator(name, _position_shape, kernel, typed(NUMBER_TYPES, result=INT64))
+    return Operator(
+        name, _position_shape, kernel, typed(NUMBER_TYPES, result=INT64), cut=_position_cuts
+    )
 
 
 def _running_shape(node: Node, x: Operand, axis: Operand) -> Shape:
@@ -112,7 +134,13 @@ def _running(name: str, combine: np.ufunc) -> Operator:
             totals = np.concatenate([np.full_like(totals[:1], combine.identity), totals[:-1]])
         return np.moveaxis(totals[::direction], 0, along)
 
-    return Operator(name, _running_shape, kernel, typed(NUMBER_TYPES, indices=(1,)))
+    return Operator(
+        name,
+        _running_shape,
+        kernel,
+        typed(NUMBER_TYPES, indices=(1,)),
+        cut=along_other_axes(_running_axis),
+    )
 
 
 OPERATORS = (

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol
+from gerund.ops.cuts import along_other_axes
 from gerund.ops.operator import Operand, Operator
 from gerund.ops.rules import choice, normal_axes, operands, sizes_of, typed, unknown_shape, vector
 
@@ -207,7 +208,24 @@ def _resize(node: Node, x: Array, *others: Array | None) -> Array:
 
 _RESIZE_TYPES = typed(alike=(0,), indices=(3,))
 
+
+def _resized_axes(node: Node, x: Operand, *others: Operand | None) -> list[int]:
+    # `sizes` would state the whole tensor's size for a part of it.
+    has_sizes = len(others) > 2 and _given(others[2])
+    stretches = enumerate(zip(x.shape, _stretches(node, x, *others), strict=True))
+    return [axis for axis, (size, stretch) in stretches if has_sizes or stretch != _Stretch(size)]
+
+
 OPERATORS = (
-    Operator("Resize", _resize_shape, _resize, _RESIZE_TYPES, (1, 2, 3)),
-    Operator("Upsample", _resize_shape, _resize, _RESIZE_TYPES, (1,)),
+    Operator(
+        "Resize",
+        _resize_shape,
+        _resize,
+        _RESIZE_TYPES,
+        (1, 2, 3),
+        cut=along_other_axes(_resized_axes),
+    ),
+    Operator(
+        "Upsample", _resize_shape, _resize, _RESIZE_TYPES, (1,), cut=along_other_axes(_resized_axes)
+    ),
 )

@@ -32,9 +32,9 @@ def _assign_shape(node: Node, variable: Operand, value: Operand) -> Shape:
 
 OPERATORS = (
     # Attributes: `variable`, the name that a session's graphs share, and the array `initial`.
-    Operator("Variable", _variable_shape, _read, _variable_dtype),
+    Operator("Variable", _variable_shape, _read, _variable_dtype, effect=True),
     # Overwrites input 0, a variable, with input 1. The output is that variable.
-    Operator("Assign", _assign_shape, lambda node, variable, value: value),
+    Operator("Assign", _assign_shape, lambda node, variable, value: value, effect=True),
     # The input as it is now, safe from a later Assign.
     Operator("Snapshot", lambda node, x: x.shape, lambda node, x: x, view=True),
 )

@@ -1,14 +1,16 @@
 """Operators that read or change only a tensor's shape."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol, format_shape
 from gerund.graph.dtypes import INT64
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.cuts import result_shape
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     differ,
     moving,
@@ -86,11 +88,24 @@ def _unsqueeze_shape(node: Node, x: Operand, axes: Operand | None = None) -> Sha
     return tuple(dims)
 
 
+def _view_cuts(node: Node, x: Operand, *others: Operand | None) -> Iterator[Cut]:
+    """Two axes correspond if as many elements lie before each."""
+    if node.op_type == "Squeeze" and not (any(others) or node.attrs.get("axes")):
+        # It would also drop the axis of a part that happens to have one row.
+        return
+    shape, stated = result_shape(node), 1 if node.op_type == "Reshape" else None
+    for old, new in product(range(len(x.shape)), range(len(shape))):
+        if _count(x.shape[:old]) == _count(shape[:new]):
+            yield Cut((old,), new, shape_input=stated)
+
+
 def _view(name: str, shape: Callable[..., Any], needs: tuple[int, ...] = ()) -> Operator:
     def kernel(node: Node, x: Array, *others: Array | None) -> Array:
         return x.reshape(shape(node, *operands(x, *others)))
 
-    return Operator(name, shape, kernel, typed(indices=needs), needs, moving(kernel), view=True)
+    return Operator(
+        name, shape, kernel, typed(indices=needs), needs, moving(kernel), view=True, cut=_view_cuts
+    )
 
 
 def _listed_dims(node: Node, x: Operand | Array) -> Shape:
