@@ -65,6 +65,9 @@ def _fuse_convolution(fuser: Fuser, node: Node) -> None:
     for chain in epilogues(fuser, result) if merging else [[]]:
         inputs = [image]
         epilogue = build_expression(chain, inputs, result)
+        # What the planner computes stays row-major, and may be as large as the output.
+        if any(value.constant is None and fuser.is_planned(value) for value in inputs[1:]):
+            continue
         bias_array = bias.constant if bias else None
         form = Convolution(node, weights, bias_array, padding, normalization, epilogue)
         output = chain[-1].output if chain else result

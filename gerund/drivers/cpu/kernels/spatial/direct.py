@@ -31,9 +31,10 @@ from gerund.ops.windows import Window
 from gerund.plan.tasks import Sizes
 
 # The part of a panel that stays in L1 while a block's rows pass it, in floats.
-_PANEL_FLOATS = 4096
+_PANEL_FLOATS = 8192
 # A block's windows should stay in L2, but lower blocks would stream the weights too often.
 _BLOCK_FLOATS = 32 * 1024
+_ABREAST_FLOATS = 32768
 _BLOCK_ROWS = (54, 96)
 
 
@@ -47,7 +48,7 @@ class WindowProduct:
         width = panel_width(k.machine)
         image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
         share, patches, results = Share(k), Patches(k, image, self.rank), Results(k, self.epilogue)
-        channels, filters, output_step, depth, depth_step, stride, in_place = k.integers(7)
+        channels, filters, output_step, depth, depth_step, stride, in_place, abreast = k.integers(8)
         sums = k.thread_scratch(FLOAT32)
         windows = sums + share.block_rows * width
         outputs = (windows + select(in_place != 0, 0, share.block_rows * stride)).view(INT64)
@@ -70,35 +71,38 @@ class WindowProduct:
         tiles = RowTiles(k, share.rows)
         # While a piece of a panel is in use, each row tile fetches its part of the next one.
         pace = k.index(width * FLOAT32.itemsize).ceil_div(tiles.count)
-        for panel in k.range(share.first_panel, share.end_panel):
-            number = share.group * share.panels + panel
-            channel = share.group * filters + panel * width
+        for first in k.range(share.first_panel, share.end_panel, abreast):
+            panels = abreast.at_most(share.end_panel - first)
             for start in k.range(0, depth.at_least(1), depth_step):
                 length = depth_step.at_most(depth - start)
-                piece = weights + (number * depth + start) * width
+                pieces = weights + ((share.group * share.panels + first) * depth + start) * width
+                following = (pieces + panels * length * width).view(np.uint8)
                 is_first, is_last = start == 0, start + length == depth
                 for tile, row, height in tiles:
-                    with k.when(is_last):
-                        for i in k.range(row, row + height):
-                            results.prefetch(outputs[i] + channel, width)
-                    partial = sums + row * width
-                    initial = (bias + number * width).where(is_first, partial)
-                    ahead = (piece + length * width).view(np.uint8) + tile * length * pace
-                    multiply_tile(
-                        k,
-                        height,
-                        Rows(left.at(row) + start, stride),
-                        piece,
-                        length,
-                        Rows(initial, select(is_first, k.index(0), width)),
-                        partial,
-                        (ahead, pace),
-                    )
-                    with k.when(is_last):
-                        columns = filters - panel * width
-                        results.write_rows(
-                            partial, height, (outputs + row).__getitem__, channel, columns
+                    for i in k.range(panels):
+                        panel = first + i
+                        channel = share.group * filters + panel * width
+                        with k.when(is_last):
+                            for j in k.range(row, row + height):
+                                results.prefetch(outputs[j] + channel, width)
+                        partial = sums + row * width
+                        number = share.group * share.panels + panel
+                        initial = (bias + number * width).where(is_first, partial)
+                        multiply_tile(
+                            k,
+                            height,
+                            Rows(left.at(row) + start, stride),
+                            pieces + i * depth * width,
+                            length,
+                            Rows(initial, select(is_first, k.index(0), width)),
+                            partial,
+                            (following + (tile * panels + i) * length * pace, pace),
                         )
+                        with k.when(is_last):
+                            columns = filters - panel * width
+                            results.write_rows(
+                                partial, height, (outputs + row).__getitem__, channel, columns
+                            )
 
 
 class _Pass(NamedTuple):
@@ -204,6 +208,7 @@ class Direct:
         shares = Shares.of(pixels, tallest, groups, panels, work, context.threads)
         pieces = max(ceil_div(depth * width, _PANEL_FLOATS), 1)
         depth_step = max(round_up(ceil_div(depth, pieces), UNROLL), 1)
+        abreast = max(_ABREAST_FLOATS // max(depth * width, 1), 1) if pieces == 1 else 1
         # An odd number of cache lines spreads the rows over the cache's sets.
         lines = ceil_div(depth + context.machine.lanes, LINE_FLOATS) | 1
         stride = image[1] if in_place else lines * LINE_FLOATS
@@ -212,7 +217,7 @@ class Direct:
             *Share.integers(shares, pixels, groups, panels),
             *Patches.integers(each.runs, image, channel_step, first_output, axes),
             *(filters.channels, filters.count, groups * filters.count),
-            *(depth, depth_step, stride, in_place),
+            *(depth, depth_step, stride, in_place, abreast),
         )
         buffers = (Ref.input(0), Ref.packed(each.weights), self._bias, Ref.packed(each.runs))
         tiles = shares.blocks * groups * shares.chunks

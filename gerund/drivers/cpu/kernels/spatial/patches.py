@@ -101,16 +101,18 @@ class Patches:
                 start += offset * axis[Axis._fields.index("input_step")]
             # Whole vectors are copied, which must not reach past the image.
             limit = self._elements - start - length.ceil_div(k.lanes) * k.lanes
-            for row in k.range(count):
-                entry, target = table + row * (rank + 2), rows.at(row) + column.value
-                with k.when(entry[0] <= limit, likely=True):
-                    source = self._image + (entry[0] + start)
-                    for i in k.range(0, length, k.lanes):
-                        target.store(i, source.load(i, k.lanes))
-                with k.otherwise():
-                    at = [entry[2 + axis] + offset for axis, offset in enumerate(offsets)]
-                    source = self._image + (entry[1] + start)
-                    self._copy_clipped(source, target, at, length, fields[rank + 2])
+            for is_short in (True, False):
+                with k.when((length <= k.lanes) == is_short):
+                    for row in k.range(count):
+                        entry, target = table + row * (rank + 2), rows.at(row) + column.value
+                        with k.when(entry[0] <= limit, likely=True):
+                            source = self._image + (entry[0] + start)
+                            for i in [0] if is_short else k.range(0, length, k.lanes):
+                                target.store(i, source.load(i, k.lanes))
+                        with k.otherwise():
+                            at = [entry[2 + axis] + offset for axis, offset in enumerate(offsets)]
+                            source = self._image + (entry[1] + start)
+                            self._copy_clipped(source, target, at, length, fields[rank + 2])
             column.value += length
 
     def _locate(self, first: Val, count: Val, outputs: Pointer, table: Pointer) -> None:

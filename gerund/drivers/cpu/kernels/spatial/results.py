@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
-from gerund.drivers.cpu.dsl import Lanes, Pointer, Val
+from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, computed_as
 from gerund.drivers.cpu.emitter import emit_expression
 from gerund.drivers.cpu.kernel import Ref, Shapes
 from gerund.drivers.cpu.kernels.microkernel import panel_width
@@ -89,29 +89,41 @@ class Results:
             term.index: (k.pointer(term.dtype), reach)
             for term, reach in zip(expression.operands, epilogue.reaches, strict=True)
         }
+        self._whole = [p for p, reach in self._operands.values() if reach is Reach.ELEMENT]
 
     def write(self, sums: Val, pixel: Val, channel: Val, lanes: Lanes) -> None:
         """`pixel` is the offset of the pixel's first channel in the output."""
+        self._output.store(pixel + channel, self._finish(sums, pixel, channel, lanes), lanes)
 
+    def _finish(self, sums: Val, pixel: Val, channel: Val, lanes: Lanes) -> Val:
         def operand(index: int) -> Val:
             pointer, reach = self._operands[index]
             if reach is Reach.SCALAR:
                 return pointer[0]
             return pointer.load(pixel + channel if reach is Reach.ELEMENT else channel, lanes)
 
-        value = emit_expression(self._k, self._expression, operand, result=sums, lanes=lanes)
-        self._output.store(pixel + channel, value, lanes)
+        return emit_expression(self._k, self._expression, operand, result=sums, lanes=lanes)
 
     def write_rows(
         self, sums: Pointer, rows: Val, pixel: Callable[[Val], Val], channel: Val, columns: Val
     ) -> None:
         """Write rows of sums that are a panel wide, but no more than `columns` of each."""
         k, width = self._k, panel_width(self._k.machine)
+        vectors = range(0, width, k.lanes)
+        # An epilogue may end in another type, which would not fit in the place of its sums.
+        loads_first = self._whole and computed_as(self._output.dtype) == sums.dtype
         with k.when(columns >= width, likely=True):
+            # A load waits for earlier stores to the same offset in another page, as these rows
+            # often are. So where there are such loads, all of them come first.
             for row in k.range(rows):
-                at = pixel(row)
-                for i in range(0, width, k.lanes):
-                    self.write(sums.load(row * width + i, k.lanes), at, channel + i, k.lanes)
+                at, line = pixel(row), sums + row * width
+                for i in vectors:
+                    value = self._finish(line.load(i, k.lanes), at, channel + i, k.lanes)
+                    (line if loads_first else self._output + (at + channel)).store(i, value)
+            for row in k.range(rows) if loads_first else ():
+                target, line = self._output + (pixel(row) + channel), sums + row * width
+                for i in vectors:
+                    target.store(i, line.load(i, k.lanes))
         with k.otherwise():
             for row in k.range(rows):
                 for column, lanes in k.vectors(0, columns):
@@ -120,7 +132,6 @@ class Results:
 
     def prefetch(self, offset: Val, count: int) -> None:
         """Start on the memory that writing `count` elements at this offset will touch."""
-        whole = (pointer for pointer, reach in self._operands.values() if reach is Reach.ELEMENT)
-        for pointer in (self._output, *whole):
+        for pointer in (self._output, *self._whole):
             for ahead in range(0, count, _CACHE_LINE // pointer.dtype.itemsize):
                 (pointer + offset).prefetch(ahead, write=pointer is self._output)

@@ -26,14 +26,14 @@ from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32, INT64
 
+DEEPEST_SLAB = 64
+
 
 @dataclass(frozen=True)
 class WinogradProduct:
     image: DType
     down: Minimal
     across: Minimal
-    # Channels whose transformed weights are in L1 together.
-    slab: int
     epilogue: Epilogue
 
     def emit(self, k: TileCode) -> None:
@@ -62,13 +62,15 @@ class _Writer:
         self._tiles, self._inputs, self._outputs, self._pads, self._dilations = (
             k.integers(2) for _ in range(5)
         )
+        # How many channels have their transformed weights in L1 together.
+        self._depth = k.integer()
         rows = self._share.block_rows
-        self._slab = Rows(k.thread_scratch(FLOAT32), spec.slab * self._width + LINE_FLOATS)
+        self._slab = Rows(k.thread_scratch(FLOAT32), self._depth * self._width + LINE_FLOATS)
         self._sums = Rows(self._slab.at(spec.across.points), rows * self._width + LINE_FLOATS)
-        self._transformed = Rows(self._sums.at(self._points), rows * spec.slab + LINE_FLOATS)
+        self._transformed = Rows(self._sums.at(self._points), rows * self._depth + LINE_FLOATS)
 
     def write(self) -> None:
-        k, share, slab = self._k, self._share, self._spec.slab
+        k, share, slab = self._k, self._share, self._depth
         with k.when(share.is_new):
             for row in k.range(share.rows):
                 self._transform_input(row)
@@ -92,7 +94,7 @@ class _Writer:
         return rest, first[::-1]
 
     def _transform_input(self, row: Val) -> None:
-        k, (down, across), slab = self._k, self._axes, self._spec.slab
+        k, (down, across), slab = self._k, self._axes, self._depth
         batch, first = self._locate(row)
         top, left = (
             f * a.stride - p for f, a, p in zip(first, self._axes, self._pads, strict=True)
@@ -107,24 +109,35 @@ class _Writer:
                 inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
                 pixel = image + ((batch * height + y) * width + x) * self._input_step
                 sources[i * across.span + j] = pixel.where(inside, self._zeros).address
-        for channel in k.range(0, self._channels, k.lanes):
-            number, within = divmod(channel, slab)
-            target = self._transformed.at(number * self._points) + (row * slab + within)
-            window = [
-                [
-                    Pointer.at(sources[i * across.span + j], self._spec.image).load(
-                        channel, k.lanes
-                    )
-                    for j in range(across.span)
+        halfway = Rows(k.stack(FLOAT32, down.points * across.span * DEEPEST_SLAB), DEEPEST_SLAB)
+        for start in k.range(0, self._channels, slab):
+            depth = (self._channels - start).at_most(slab)
+            targets = self._transformed.at(start // slab * self._points) + row * slab
+            for j in k.range(across.span):
+                column = [
+                    Pointer.at(sources[i * across.span + j], self._spec.image) + start
+                    for i in range(down.span)
                 ]
-                for i in range(down.span)
-            ]
-            for point, value in enumerate(_transform_both(self._data, window)):
-                target.store(point * self._transformed.stride, value)
+                results = [halfway.at(i * across.span + j) for i in range(down.points)]
+                self._transform_channels(self._data[0], column, results, depth)
+            for i in k.range(down.points):
+                line = [halfway.at(i * across.span + j) for j in range(across.span)]
+                points = Rows(targets, self._transformed.stride)
+                results = [points.at(i * across.points + j) for j in range(across.points)]
+                self._transform_channels(self._data[1], line, results, depth)
+
+    def _transform_channels(
+        self, matrix: Matrix, sources: Sequence[Pointer], targets: Sequence[Pointer], depth: Val
+    ) -> None:
+        k = self._k
+        for channel in k.range(0, depth, k.lanes):
+            values = transform(matrix, [source.load(channel, k.lanes) for source in sources])
+            for target, value in zip(targets, values, strict=True):
+                target.store(channel, value)
 
     def _multiply(self, tiles: RowTiles, weights: Pointer, start: Val) -> None:
         """Add the products of one slab of channels to the sums."""
-        k, (down, across), slab, width = self._k, self._axes, self._spec.slab, self._width
+        k, (down, across), slab, width = self._k, self._axes, self._depth, self._width
         depth = (self._channels - start).at_most(slab)
         floats = down.taps * across.taps * width
         # The next slab's weights are fetched evenly over all the products of this one.

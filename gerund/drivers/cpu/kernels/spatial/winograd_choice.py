@@ -9,12 +9,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
-from gerund.drivers.cpu.kernels.microkernel import pack_panels, panel_width
+from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, pack_panels, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
-from gerund.drivers.cpu.kernels.spatial.product import LINE_FLOATS, Share, Shares, ceil_div
+from gerund.drivers.cpu.kernels.spatial.product import (
+    LINE_FLOATS,
+    Share,
+    Shares,
+    ceil_div,
+    round_up,
+)
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.toom_cook import MOST_POINTS, Minimal
-from gerund.drivers.cpu.kernels.spatial.winograd import WinogradProduct
+from gerund.drivers.cpu.kernels.spatial.winograd import DEEPEST_SLAB, WinogradProduct
 from gerund.graph import Array, DType, Shape
 from gerund.graph.dtypes import FLOAT32
 from gerund.ops.windows import Window
@@ -26,7 +32,11 @@ _MOST_POINTS_OF_TWO = 6
 _MOST_POINTS_IN_ALL = 81
 # What a side of the output is taken to be when only a request tells, by rank.
 _USUAL_SIDE = {1: 256, 2: 28}
-_SLAB_FLOATS = 6 * 1024
+_OUTPUTS = (2, 4)
+# Transformed weights that a thread holds at a time. For a single tile of rows, transforming
+# dominates, and is faster if the plain weights stay in L1 too.
+_SLAB_FLOATS = 6144
+_SMALL_SLAB_FLOATS = 2304
 _BLOCK_FLOATS = 96 * 1024
 _BLOCK_ROWS = (30, 54)
 
@@ -69,7 +79,7 @@ def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, M
 def _options(taps: int, stride: int, most: int) -> Iterator[Minimal]:
     longest = ceil_div(taps, stride)
     yield Minimal(1, taps, stride)
-    for outputs in (2, 4) if longest > 1 else ():
+    for outputs in _OUTPUTS if longest > 1 else ():
         if outputs + longest - 1 <= most:
             yield Minimal(outputs, taps, stride)
 
@@ -101,9 +111,7 @@ class Winograd:
     ) -> None:
         self._filters, self._context, self._axes = filters, context, axes
         self._width = width = panel_width(context.machine)
-        room = _SLAB_FLOATS // (axes[1].points * width)
-        self._slab = max(1 << room.bit_length() - 1, context.machine.lanes)
-        self._function = context.compile(WinogradProduct(image, *axes, self._slab, epilogue))
+        self._function = context.compile(WinogradProduct(image, *axes, epilogue))
 
         def arrange(weights: Array) -> Array:
             by_channel = weights.swapaxes(1, 2).reshape(filters.groups, -1, filters.count)
@@ -119,7 +127,7 @@ class Winograd:
         )
 
     def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
-        filters, width, slab, points = self._filters, self._width, self._slab, _points(self._axes)
+        filters, width, points = self._filters, self._width, _points(self._axes)
         sides, dilations = _as_plane(output[2:], 1), _as_plane(filters.dilations, 1)
         counts = list(map(_tile_count, self._axes, sides, dilations))
         tiles, panels = image[0] * math.prod(counts), ceil_div(filters.count, width)
@@ -127,10 +135,12 @@ class Winograd:
         tallest = min(max(_BLOCK_FLOATS // (points * filters.channels), lowest), highest)
         work = tiles * points * filters.channels * output[1]
         shares = Shares.of(tiles, tallest, filters.groups, panels, work, self._context.threads)
+        slab = self._slab(shares.block_rows)
         integers = (
             *Share.integers(shares, tiles, filters.groups, panels),
             *(filters.channels, filters.count, image[1], output[1]),
             *(*counts, *_as_plane(image[2:], 1), *sides, *_as_plane(window.begin, 0), *dilations),
+            slab,
         )
         floats = (
             self._axes[1].points * (slab * width + LINE_FLOATS)
@@ -140,3 +150,11 @@ class Winograd:
         count = shares.blocks * filters.groups * shares.chunks
         phase = Phase(self._function, count, self._buffers, integers)
         return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize)
+
+    def _slab(self, rows: int) -> int:
+        """How many channels are multiplied at a time: whole vectors, in nearly equal parts."""
+        lanes, channels = self._context.machine.lanes, self._filters.channels
+        floats = _SLAB_FLOATS if rows > TILE_ROWS else _SMALL_SLAB_FLOATS
+        room = min(floats // (self._axes[1].points * self._width), DEEPEST_SLAB)
+        slabs = ceil_div(channels, max(room // lanes, 1) * lanes)
+        return round_up(ceil_div(channels, slabs), lanes)
