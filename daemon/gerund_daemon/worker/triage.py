@@ -1,11 +1,13 @@
 """Decides which incidents are diagnosed and reported, so that a flood does not stall serving."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from gerund.graph import Array
 from gerund.runtime.debug.diagnosis import Incident, diagnose, find_bad_source
 from gerund.runtime.debug.findings import Findings, source_record
 from gerund.runtime.debug.watchlist import Watchlist
@@ -20,6 +22,7 @@ Emit: TypeAlias = Callable[[Fields, Sequence[Buffer]], None]
 # Each tripping task may be diagnosed for this long in a row; then all share a part of the time.
 _BURST_SECONDS = 0.5
 _SHARE_OF_TIME = 0.05
+_MOST_LOOKS = 256
 # Each operator gets this many reports in a row, and then one now and then.
 _BURST_REPORTS = 8
 _REPORTS_PER_SECOND = 0.2
@@ -58,12 +61,40 @@ class Allowance:
         return self._spent >= self.most and self._updated >= when
 
 
-@dataclass(slots=True)
 class _Symptom:
-    """The incidents that began in one task."""
+    """The incidents that began in one task.
 
-    seconds: Allowance = field(default_factory=lambda: Allowance(_BURST_SECONDS))
-    culprits: Counter[Culprit] = field(default_factory=Counter)
+    A fused task holds several operators, and one may fail all the time and another rarely. So
+    requests whose inputs look new have time of their own, which a flood cannot use up.
+    """
+
+    def __init__(self) -> None:
+        self.usual, self.novel = Allowance(_BURST_SECONDS), Allowance(_BURST_SECONDS)
+        self._culprits: Counter[Culprit] = Counter()
+        self._by_look: dict[Hashable, Culprit] = {}
+
+    def allowance(self, look: Hashable) -> Allowance:
+        return self.usual if look in self._by_look else self.novel
+
+    def likeliest(self, look: Hashable) -> Culprit:
+        return self._by_look.get(look) or self._culprits.most_common(1)[0][0]
+
+    def learn(self, look: Hashable, culprit: Culprit) -> None:
+        self._culprits[culprit] += 1
+        self._by_look[look] = culprit
+        if len(self._by_look) > _MOST_LOOKS:
+            del self._by_look[next(iter(self._by_look))]
+
+
+def _look(inputs: Mapping[str, Array]) -> Hashable:
+    """The signs and rough sizes of each input's extremes."""
+    extremes = (
+        (name, float(extreme.real))
+        for name, array in sorted(inputs.items())
+        if array.size
+        for extreme in (array.min(), array.max())
+    )
+    return tuple((name, x > 0, x < 0, math.frexp(x)[1] // 2) for name, x in extremes)
 
 
 class Triage:
@@ -78,18 +109,21 @@ class Triage:
         source = find_bad_source(self._watchlist.scope, incident)
         key = source or (incident.task, incident.output, bool(incident.fault))
         symptom = self._symptoms.setdefault(key, _Symptom())
+        look = None if source else _look(incident.inputs)
+        seconds = symptom.allowance(look)
         event: Fields = {"time": time.time(), "request_ids": list(request_ids)}
         now = time.monotonic()
-        flooding = sum(s.seconds.was_short_since(now - 60) for s in self._symptoms.values())
-        if not symptom.seconds.is_left(now, _SHARE_OF_TIME / max(1, flooding)):
-            culprit = symptom.culprits.most_common(1)[0][0]
+        allowances = (a for s in self._symptoms.values() for a in (s.usual, s.novel))
+        floods = sum(allowance.was_short_since(now - 60) for allowance in allowances)
+        if not seconds.is_left(now, _SHARE_OF_TIME / max(1, floods)):
+            culprit = symptom.likeliest(look)
             self._emit({"incident": event | culprit._asdict()}, ())
             blamed = f"{culprit.op_type} {culprit.op_name!r}"
             return Verdict(culprit.op_name, f"requests like it were traced to {blamed}", None)
 
         record = self._diagnose(incident)
         culprit = Culprit(record.op_name, record.op_type, bool(incident.fault))
-        symptom.culprits[culprit] += 1
+        symptom.learn(look, culprit)
         event |= culprit._asdict() | {"cause": record.cause, "message": record.message}
         payload: Sequence[Buffer] = ()
         reports = self._reports.setdefault(culprit, Allowance(_BURST_REPORTS))
@@ -97,7 +131,7 @@ class Triage:
             reports.spend(1)
             event["report"], payload = self._report(incident, record)
         self._emit({"incident": event}, payload)
-        symptom.seconds.spend(time.monotonic() - now)
+        seconds.spend(time.monotonic() - now)
         return Verdict(record.op_name, record.message, record)
 
     def _diagnose(self, incident: Incident) -> Record:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -151,8 +152,7 @@ def _display(
         if record and not table and (risk is None or record.kind in ("gap", "overflow")):
             _print_record(app, record)
         if record and record.kind == "tensor":
-            record.array = None
-            summary.add(record)
+            summary.add(record if record.array is None else replace(record, array=None))
         if table:
             table.show(record)
 

@@ -9,8 +9,8 @@ from gerund_client.cli.text import printable
 
 _WIDTH, _HEIGHT = 1100, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 1084, 28, 296
-# The plot's floor, as a power of ten; exact matches lie on a row of their own below it.
-_FLOOR = -9
+# The plot's widest range, in powers of ten. Exact matches lie on a row of their own below it.
+_LOWEST, _HIGHEST = -10, 4
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2330; --faint: #667085; --rule: #e2e6ec;
@@ -19,8 +19,8 @@ _STYLE = """
   --paper: #14171d; --good: #6ea8fe; --bad: #ff7b6e; --wash: #38201e } }
 body { max-width: 1100px; margin: 2rem auto; padding: 0 1rem; background: var(--paper);
   color: var(--ink); font: 15px/1.45 system-ui, sans-serif }
-h1 { font-size: 1.3rem; margin: 0 0 .3rem } h1, p, td:nth-child(2) { overflow-wrap: anywhere }
-p { margin: .2rem 0; color: var(--faint) } a { color: inherit }
+h1 { font-size: 1.1rem; margin: 0 0 .3rem } h1, p, td:nth-child(2) { overflow-wrap: anywhere }
+p { margin: .2rem 0; color: var(--faint) } a { color: inherit; text-decoration: none }
 svg { width: 100%; margin: 1rem 0 } text { fill: var(--faint); font-size: 12px }
 .grid { stroke: var(--rule) } .limit { stroke: var(--bad); stroke-dasharray: 5 4 }
 circle { fill: var(--good) } circle.bad, text.bad { fill: var(--bad) }
@@ -84,15 +84,17 @@ def _row(number: int, tensor: Difference) -> str:
 
 def _plot(comparison: Comparison) -> Iterator[str]:
     tensors = comparison.tensors
-    errors = [t.relative_l2 for t in tensors if math.isfinite(t.relative_l2)]
-    top = min(4, max(0, math.ceil(math.log10(max([comparison.tolerance, *errors])))))
+    errors = [comparison.tolerance, *(t.relative_l2 for t in tensors)]
+    powers = [math.log10(error) for error in errors if 0 < error < math.inf]
+    top = min(_HIGHEST, max(0, math.ceil(max(powers))))
+    floor = max(_LOWEST, min(-2, math.floor(min(powers))))
 
     def x(number: int) -> float:
         return round(_LEFT + (number + 0.5) / len(tensors) * (_RIGHT - _LEFT), 1)
 
     def y(error: float) -> float:
-        power = min(max(math.log10(error), _FLOOR), top) if error else _FLOOR - 1
-        return round(_TOP + (top - power) / (top - _FLOOR + 1) * (_BOTTOM - _TOP), 1)
+        power = min(max(math.log10(error), floor), top) if error else floor - 1
+        return round(_TOP + (top - power) / (top - floor + 1) * (_BOTTOM - _TOP), 1)
 
     def rule(style: str, at: float) -> str:
         return f'<line class="{style}" x1="{_LEFT}" x2="{_RIGHT}" y1="{at}" y2="{at}"/>'
@@ -101,13 +103,13 @@ def _plot(comparison: Comparison) -> Iterator[str]:
         return f'<text class="{style}" x="{left}" y="{at}" text-anchor="{anchor}">{text}</text>'
 
     yield words(0, 12, "start", "Relative L2 error")
-    for error, label in [(0.0, "equal"), *((10.0**p, f"1e{p}") for p in range(_FLOOR, top + 1))]:
+    for error, label in [(0.0, "equal"), *((10.0**p, f"1e{p}") for p in range(floor, top + 1))]:
         yield rule("grid", y(error)) + words(_LEFT - 8, y(error) + 4, "end", label)
     for number in range(0, len(tensors), _tick_spacing(len(tensors))):
         yield words(x(number), _BOTTOM + 20, "middle", str(number))
     yield words((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "middle", "Tensors in the order of the graph")
-    limit = y(comparison.tolerance)
-    yield rule("limit", limit) + words(_LEFT + 4, limit - 5, "start", "tolerance", "bad")
+    yield rule("limit", y(comparison.tolerance))
+    yield words(_RIGHT, 12, "end", "dashed: the tolerance; ringed: the first to diverge", "bad")
     first = comparison.first
     for number, tensor in enumerate(tensors):
         place = f'cx="{x(number)}" cy="{y(math.inf if tensor.problem else tensor.relative_l2)}"'

@@ -1,6 +1,7 @@
 """The things that `gectl compare` can take tensors from."""
 
 import importlib.util
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -107,6 +108,8 @@ class OnnxRuntime:
         return f"{self.path.name} on ONNX Runtime"
 
     def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+        # Otherwise it reports its use to Microsoft.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnx
         import onnxruntime
 

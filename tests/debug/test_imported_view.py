@@ -1,0 +1,137 @@
+"""Dumps and diagnoses in this process, on graphs whose lowered form is far from their source."""
+
+import numpy as np
+import pytest
+
+from gerund.compiler import compile_model
+from gerund.graph import GraphBuilder
+from gerund.runtime.debug.diagnosis import explain
+from gerund.runtime.debug.statistics import measure, with_histogram
+from gerund.runtime.debug.watchlist import Watchlist, dump_run
+from gerund.runtime.model import LoadedModel
+from gerund.wire.selection import Selection
+from tests.debug.networks import logarithm, vector, with_weights
+from tests.runtime.support import load
+
+
+def dumped(model, inputs, **selection):
+    records = dump_run(model, inputs, Selection(data="tensor", **selection))
+    return {(r.tensor_name, *r.iteration): r.array.tolist() for r in records}
+
+
+def blamed(model, inputs):
+    return explain(model, inputs, model.run(inputs))
+
+
+def test_loop_bodies_and_branches_are_dumped_each_time_they_run(device):
+    text = """
+    net (float[1] x, int64 turns) => (float[1] y) {
+        doubled = Add(x, x)
+        y = Loop(turns, , x) <body = body (int64 i, bool going, float[1] before)
+                                       => (bool still, float[1] after) {
+            still = Identity(going)
+            first = Cast <to = 9> (i)
+            after = If(first) <
+                then_branch = later () => (float[1] sum) {
+                    negated = Neg(before)
+                    sum = Sub(doubled, negated)
+                },
+                else_branch = opening () => (float[1] product) { product = Mul(before, doubled) }>
+        }>
+    }"""
+    with load(text, device) as model:
+        inputs = vector(3) | {"turns": np.array(3)}
+        assert dumped(model, inputs, tensors=["negated", "sum", "product", "y"]) == {
+            ("product", 0): [18],
+            ("negated", 1): [-18],
+            ("sum", 1): [24],
+            ("negated", 2): [-24],
+            ("sum", 2): [30],
+            ("y",): [30],
+        }
+
+
+def test_a_branch_that_was_inlined_keeps_its_names():
+    text = """
+    net (float[2] x) => (float[2] y) <bool always = {1}> {
+        y = If(always) <
+            then_branch = taken () => (float[2] rooted) { logged = Log(x)  rooted = Sqrt(logged) },
+            else_branch = skipped () => (float[2] negated) { negated = Neg(x) }>
+    }"""
+    with load(text) as model:
+        found = dumped(model, vector(1, 1), ops=["*"])
+        assert found == {("logged",): [0, 0], ("rooted",): [0, 0], ("y",): [0, 0]}
+        assert blamed(model, vector(1, 0)).op_name == "Log_logged"
+
+
+def test_folded_dead_and_data_dependent_values_arrive_and_always_empty_ones_do_not(device):
+    text = """
+    net (float[n] x) => (int64[1, m] found, float[0] nothing)
+    <float two = {2}, int64[1] zero = {0}, int64[1] far = {1000}> {
+        four = Mul(two, two)
+        dead = Mul(x, four)
+        faulty = Gather(x, far)
+        size = Shape(x)
+        found = NonZero(x)
+        nothing = ConstantOfShape(zero)
+    }"""
+    with load(text, device) as model:
+        assert dumped(model, vector(0, 5), ops=["*"]) == {
+            ("four",): 4,
+            ("dead",): [0, 20],
+            ("size",): [2],
+            ("found",): [[1]],
+        }
+        assert dumped(model, vector(0, 0), tensors=["found"]) == {("found",): [[]]}
+
+
+def test_a_variable_is_shown_as_each_operator_read_it(device):
+    b = GraphBuilder()
+    x, total = b.input("x", "float32", [1]), b.variable("total", [10.0], "float32")
+    b.assign(total, b.op("Add", total, x, name="before"))
+    b.output("y", b.op("Neg", total, name="after"))
+    with LoadedModel(compile_model(b.build())) as model:
+        selection = Selection(ops=["before", "after"], mode="input", data="tensor")
+        records = dump_run(model, vector(1), selection)
+        reads = [(r.op_name, r.array.item()) for r in records if r.tensor_name == "total"]
+    assert reads == [("before", 10), ("after", 11)]
+
+
+def test_a_bad_weight_is_named(device):
+    weights = np.ones((4, 4), np.float32)
+    weights[1, 2] = np.nan
+    source = with_weights(
+        "net (float[4] x) => (float[4] y) { product = MatMul(x, w)  y = Relu(product) }", w=weights
+    )
+    with LoadedModel(compile_model(source)) as model:
+        record = blamed(model, vector(1, 1, 1, 1))
+    assert (record.op_name, record.cause) == ("MatMul_product", "constant")
+    assert "1 NaN in 4 elements: it reads them from 'w'" in record.message
+
+
+def test_a_trip_that_no_operator_explains_is_blamed_on_its_task():
+    with LoadedModel(compile_model(logarithm())) as model:
+        tripped = model.run(vector(-1))
+        record = explain(model, vector(3), tripped)
+    assert (record.op_name, record.cause) == (tripped.tripped[0], "kernel")
+
+
+def test_instrumented_programs_go_when_their_watcher_does():
+    with LoadedModel(compile_model(logarithm())) as model:
+        watchlist = Watchlist(model)
+        watchlist.add("key", Selection())
+        group = watchlist.group(["key"])
+        for size in range(1, 100):
+            model.run(vector(*[3] * size), probe=watchlist.recorder(group, lambda frame: None))
+        plans = model.device.plans._plans.values()
+        assert sum(len(ready.variants) for ready in plans) == 64
+        watchlist.remove("key")
+        assert not any(ready.variants for ready in plans)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int64", "uint8", "complex64"])
+def test_statistics_of_each_type(dtype):
+    array = np.array([[3, 4], [0, 0]], dtype).T
+    stats = with_histogram(measure(array), array, 2)
+    assert (stats.min, stats.max, stats.mean, stats.l2) == (0, 4, 1.75, 5)
+    assert stats.histogram == [2, 2]
