@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma, select, transpose
+from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma, lane_count, select, transpose
 from gerund.drivers.cpu.kernels.microkernel import RegisterTile, panel_width, row_tiles
 from gerund.drivers.cpu.kernels.row_operands import RowExpression, RowFunction
 from gerund.drivers.cpu.kernels.softmax import exponentiate, keep_scores
@@ -15,6 +15,7 @@ from gerund.graph.dtypes import FLOAT32
 
 # Areas of a thread's scratch memory: keys, values, queries, scores, results, and row statistics.
 AREAS = 6
+_LINE_FLOATS = 16
 
 
 class _Matrix(NamedTuple):
@@ -34,13 +35,21 @@ class _Head:
         batch, head = divmod(self.index, heads)
         self.first = block * block_rows
         self.last = (self.first + block_rows).at_most(self.queries)
-        matrices = []
+        matrices, self._head_strides = [], []
         for dtype in dtypes:
             batch_stride, head_stride, group, stride = k.integers(4)
             start = k.pointer(dtype) + (batch * batch_stride + head // group * head_stride)
             matrices.append(_Matrix(start, stride))
+            self._head_strides.append(head_stride)
         self.output, self.query, self.key, self.value = matrices
         self.areas = [k.thread_scratch(FLOAT32) + offset for offset in k.integers(AREAS)]
+
+    def fetch_next(self, k: TileCode, position: Val) -> None:
+        """Prefetch a position of the next head: rows so far apart look random to the hardware."""
+        matrices = (self.output, self.query, self.key, self.value)
+        for i in k.range(0, self.depth, _LINE_FLOATS):
+            for (start, stride), head_stride in zip(matrices, self._head_strides, strict=True):
+                start.prefetch(head_stride + position * stride + i, locality=2)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class _AttentionSpec:
 
     def _keep_scores(self, k: TileCode, row: Pointer, count: Val, finish: RowFunction) -> Val:
         def score(i: Val, lanes: Lanes) -> Val:
-            value = finish(i, lanes, row.load(i, k.lanes))
+            value = finish(i, lanes, row.load(i, lane_count(lanes)))
             # NaN and +inf show in the sum of the weights.
             if not self.masked:
                 k.note(value, lanes)
@@ -101,6 +110,7 @@ class AttendMany(_AttentionSpec):
                 finish = scores_at(head.index * head.queries + first + row)
                 factors[row] = self._keep_scores(k, scores + row * stride, head.keys, finish)
             for row in k.range(rows):
+                head.fetch_next(k, first + row)
                 factors[row] = self._weigh(k, scores + row * stride, head.keys, factors[row])
             _multiply(
                 k, scores, stride, rows, values, head.keys, head.features, results, result_stride

@@ -60,7 +60,7 @@ class Dot:
 def choose_dot(machine: Machine, matrices: Sequence[Array]) -> Dot:
     """The fastest way that is exact for these int16 weights, whatever they are multiplied by."""
     # Without a fused instruction, products need registers of their own.
-    tallest = int(__import__("os").environ.get("TL", 5))
+    tallest = TILE_ROWS - 1
     if all(weights.min() >= -128 and weights.max() <= 127 for weights in matrices):
         for lanes, feature, left, intrinsic in _BYTE_DOTS:
             if machine.lanes == lanes and machine.has(feature):

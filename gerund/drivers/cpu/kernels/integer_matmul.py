@@ -10,7 +10,7 @@ import numpy as np
 from gerund.drivers.cpu.dsl import Lanes, Val
 from gerund.drivers.cpu.emitter import supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.blocks import MultiplyBlocks, block_bytes, plan_blocks
+from gerund.drivers.cpu.kernels.blocks import MultiplyBlocks, Problem, plan_blocks
 from gerund.drivers.cpu.kernels.integer_dots import Dot, choose_dot
 from gerund.drivers.cpu.kernels.microkernel import RegisterTile, pack_panels, panel_width
 from gerund.drivers.cpu.kernels.row_operands import RowExpression, index_map, is_row_major
@@ -106,12 +106,13 @@ class IntegerMatMul:
             own = map(Ref.input, range(branch * self._inputs, (branch + 1) * self._inputs))
             buffers += [Ref.packed(panels), Ref.output(branch), Ref.packed(column_sums), *own]
         panel_size = steps * panel_width(self._context.machine)
-        blocks = plan_blocks(self._context, 1, rows, columns, steps, panel_size, len(self._packed))
+        problem = Problem(rows, columns, steps, panel_size, len(self._packed))
+        blocks = plan_blocks(self._context, 1, problem)
         unbatched = index_map((), (), 0) or []
-        numbers = (*blocks, *unbatched, *unbatched, *operands)
-        phases.append(Phase(self._multiply, blocks.tiles, buffers, numbers))
+        numbers = (*problem, *blocks, *unbatched, *unbatched, *operands)
+        phases.append(Phase(self._multiply, blocks.tiles(problem), buffers, numbers))
         scratch_bytes = rows * steps * 4 if self._stage else 0
-        return CpuLaunch(phases, scratch_bytes, block_bytes(self._context, blocks))
+        return CpuLaunch(phases, scratch_bytes, blocks.sums_bytes(self._context))
 
 
 def _weights_and_zero_point(node: Node, form: IntegerProduct, first: int) -> list[Array]:

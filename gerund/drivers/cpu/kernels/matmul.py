@@ -10,7 +10,8 @@ import numpy as np
 from gerund.drivers.cpu.dsl import Lanes, Val
 from gerund.drivers.cpu.emitter import supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.blocks import MultiplyBlocks, block_bytes, plan_blocks
+from gerund.drivers.cpu.kernels import strassen
+from gerund.drivers.cpu.kernels.blocks import MultiplyBlocks, Problem, plan_blocks
 from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, RegisterTile, pack_panels, panel_width
 from gerund.drivers.cpu.kernels.row_operands import (
     SINGLE_OR_HALF,
@@ -51,10 +52,13 @@ class MatMul:
         self._branches = len(node.outputs)
         self._inputs = len(node.inputs) // self._branches
         left, right = dtype_of(node, 0), dtype_of(node, 1)
+        constants = [value.constant for value in node.inputs[1 :: self._inputs] if value]
+        weights = [_as_right(w, form.transpose_b) for w in constants if w is not None]
+        is_large = bool(weights) and all(map(strassen.suits, weights))
+        layout = (self._width, 2 if is_large else 1)
         self._weights = [
-            context.pack(("panels", self._width, form.transpose_b), [w], partial(self._pack, w))
-            for branch in range(self._branches)
-            if (w := node.input(branch * self._inputs + 1).constant) is not None
+            context.pack(("panels", *layout), [w], partial(pack_panels, w, *layout))
+            for w in weights
         ]
         self._stage_rows = self._stage_panels = 0
         if left != FLOAT32 or form.transpose_a:
@@ -63,16 +67,9 @@ class MatMul:
             self._stage_panels = context.compile(StagePanels(right, form.transpose_b))
         self._epilogue = RowExpression.of(form.epilogue, node)
         arithmetic = FloatArithmetic(right if self._weights else FLOAT32)
-        self._multiply = context.compile(
-            MultiplyBlocks(arithmetic, self._epilogue, 2, 2 + self._inputs)
-        )
-
-    def _pack(self, weights: Array) -> Array:
-        if weights.ndim == 1:
-            return pack_panels(weights[:, None], self._width)
-        return pack_panels(
-            weights.swapaxes(-1, -2) if self._form.transpose_b else weights, self._width
-        )
+        settings = (arithmetic, self._epilogue, 2, 2 + self._inputs)
+        self._multiply = context.compile(MultiplyBlocks(*settings))
+        self._strassen = context.compile(strassen.MultiplyByStrassen(*settings)) if is_large else 0
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
@@ -111,14 +108,26 @@ class MatMul:
         if operands is None or left_map is None or right_map is None:
             return None
         count = math.prod(batch)
-        blocks = plan_blocks(self._context, count, rows, columns, depth, panel_size, self._branches)
+        problem = Problem(rows, columns, depth, panel_size, self._branches)
+        if self._strassen and strassen.pays(self._context, problem):
+            function = self._strassen
+            blocks, areas, thread_bytes = strassen.plan_strassen(self._context, problem)
+        else:
+            function, blocks = self._multiply, plan_blocks(self._context, count, problem)
+            areas, thread_bytes = [], blocks.sums_bytes(self._context)
         buffers = [source]
         for branch, weights in enumerate(sources):
             own = range(branch * self._inputs, (branch + 1) * self._inputs)
             buffers += [weights, Ref.output(branch), *map(Ref.input, own)]
-        numbers = (*blocks, *left_map, *right_map, *operands)
-        phases.append(Phase(self._multiply, count * blocks.tiles, buffers, numbers))
-        return CpuLaunch(phases, scratch_bytes, block_bytes(self._context, blocks))
+        numbers = (*problem, *blocks, *left_map, *right_map, *operands, *areas)
+        phases.append(Phase(function, count * blocks.tiles(problem), buffers, numbers))
+        return CpuLaunch(phases, scratch_bytes, thread_bytes)
+
+
+def _as_right(weights: Array, transposed: bool) -> Array:
+    if weights.ndim == 1:
+        return weights[:, None]
+    return weights.swapaxes(-1, -2) if transposed else weights
 
 
 def _as_matrices(shape: Sizes, transposed: bool) -> Sizes:

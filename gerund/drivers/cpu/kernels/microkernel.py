@@ -24,14 +24,15 @@ def panel_width(machine: Machine) -> int:
     return tile_vectors(machine) * machine.lanes
 
 
-def pack_panels(matrix: Array, width: int) -> Array:
-    """[..., depth, columns] as [..., panels, depth, width], padded with zeros; often a view."""
+def pack_panels(matrix: Array, width: int, multiple: int = 1) -> Array:
+    """[..., depth, columns] as [..., panels, depth, width], often a view.
+
+    Zeros fill up the columns to a `multiple` of panels.
+    """
     *batch, depth, columns = matrix.shape
-    if columns % width:
-        matrix = np.concatenate(
-            [matrix, np.zeros((*batch, depth, -columns % width), matrix.dtype)], axis=-1
-        )
-    return matrix.reshape(*batch, depth, -(-columns // width), width).swapaxes(-2, -3)
+    if padding := -columns % (width * multiple):
+        matrix = np.concatenate([matrix, np.zeros((*batch, depth, padding), matrix.dtype)], axis=-1)
+    return matrix.reshape(*batch, depth, (columns + padding) // width, width).swapaxes(-2, -3)
 
 
 def pinned(value: Val) -> Val:

@@ -9,6 +9,7 @@ from gerund.drivers.cpu import maths
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, reduce, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
 from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF, is_row_major
+from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
@@ -17,10 +18,15 @@ from gerund.ops.operator import dtype_of
 OP_TYPES = frozenset({"LogSoftmax", "Softmax"})
 
 
+def score_lanes(machine: Machine) -> int:
+    """Two registers at a time, since each step of an exponential waits for the one before."""
+    return 2 * machine.lanes
+
+
 def keep_scores(k: TileCode, row: Pointer, count: Val, score: Callable[[Val, Lanes], Val]) -> Val:
     """Store a row of scores, filled up to whole vectors with -inf, and return the largest."""
-    largest = k.variable(k.constant(-math.inf, FLOAT32, k.lanes))
-    for i, lanes in k.vectors(0, count):
+    largest = k.variable(k.constant(-math.inf, FLOAT32, score_lanes(k.machine)))
+    for i, lanes in k.vectors(0, count, score_lanes(k.machine)):
         value = score(i, lanes)
         if isinstance(lanes, Partial):
             value = select(lanes.mask, value, -math.inf)
@@ -34,9 +40,10 @@ def exponentiate(k: TileCode, row: Pointer, count: Val, largest: Val) -> Val:
 
     The sum is NaN if a score is NaN or +inf, or if all are -inf.
     """
-    total = k.variable(k.zeros())
-    for i in k.range(0, count, k.lanes):
-        weight = maths.exp_nonpositive(row.load(i, k.lanes) - largest)
+    lanes = score_lanes(k.machine)
+    total = k.variable(k.zeros(lanes))
+    for i in k.range(0, count, lanes):
+        weight = maths.exp_nonpositive(row.load(i, lanes) - largest)
         total.value += weight
         row.store(i, weight)
     return reduce(total.value, operator.add)
@@ -162,7 +169,7 @@ class Softmax:
             length *= inner
             tiles, per_tile = self._context.split(outer, 4 * length + 32)
             phase = Phase(self._rows, tiles, buffers, (outer, per_tile, length))
-            return CpuLaunch([phase], 0, (length + lanes) * 4)
+            return CpuLaunch([phase], 0, (length + score_lanes(self._context.machine)) * 4)
         count = outer * -(-inner // lanes)
         tiles, per_tile = self._context.split(count, 6 * length * lanes)
         return CpuLaunch([Phase(self._columns, tiles, buffers, (count, per_tile, length, inner))])
