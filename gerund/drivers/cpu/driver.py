@@ -30,6 +30,7 @@ class CpuDriver:
                 f"threads must be between 1 and {_MOST_THREADS}, not {self.threads}",
             )
         self._device = Device(machine or Machine.host(), self.threads, options.guard)
+        self._group = options.group
         # Workers must end before their code is freed, also if nobody closes the driver.
         self._close = weakref.finalize(self, self._device.close)
         # So that neither a plan nor a first subscriber waits for the compiler.
@@ -57,7 +58,7 @@ class CpuDriver:
         self._device.reserve(arena_bytes)
 
     def distribute(self, tasks: Sequence[Task]) -> CpuProgram:
-        return CpuProgram(self._device, tasks)
+        return CpuProgram(self._device, tasks, self._group)
 
     def close(self) -> None:
         self._close()

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import TaskFault
 from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.kernels.statistics import summarise_on_host
 from gerund.drivers.cpu.pages import address_of
-from gerund.drivers.cpu.table import Table, handler_factory
+from gerund.drivers.cpu.table import CollectiveHandler, Table, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.drivers.host import buffer_array, run_host_task
 from gerund.errors import Code, GerundError
@@ -21,20 +22,25 @@ _WORD = 8
 
 
 class CpuProgram:
-    def __init__(self, device: Device, tasks: Sequence[Task]) -> None:
+    def __init__(self, device: Device, tasks: Sequence[Task], group: Group | None) -> None:
         self._device = device
-        table = Table()
-        self._handlers = distribute_tasks(tasks, handler_factory(table, device.context))
-        self._on_host = [i for i, handler in enumerate(self._handlers) if handler.on_host]
-        self._starts = [*table.starts, len(table.words)]
-        self._held = table.held
-        self._words = np.array(table.words, np.int64)
-        self._pointers = np.empty(table.most_pointers, np.int64)
+        table = Table(device.last_entries)
+        handlers = distribute_tasks(tasks, handler_factory(table, device.context))
+        # Nothing native belongs to a handler, so they need not outlive the table's making.
+        release_tasks(handlers)
+        self._entries = device.last_entries = table.entries
+        self._launches = [handler.launch for handler in handlers]
+        self._on_host = [i for i, handler in enumerate(handlers) if handler.on_host]
+        records = [entry.records for entry in table.entries]
+        self._starts = [0, *accumulate(map(len, records))]
+        self._records = np.frombuffer(b"".join(records), np.int64).copy()
+        most_pointers = max([entry.most_pointers for entry in table.entries], default=0)
+        self._pointers = np.empty(most_pointers, np.int64)
         self._tripped = np.empty(len(tasks), np.int64)
-        self._addresses = [address_of(a) for a in (self._words, self._pointers, self._tripped)]
+        self._addresses = [address_of(a) for a in (self._records, self._pointers, self._tripped)]
         self._released = False
         with device.lock:
-            device.pool.reserve_scratch(table.thread_bytes)
+            device.pool.reserve_scratch(max([x.thread_bytes for x in self._launches], default=0))
 
     def launch(
         self,
@@ -90,9 +96,12 @@ class CpuProgram:
     def _run_on_host(
         self, position: int, slots: Sequence[Array], seed: int, seconds: Array | None
     ) -> list[int]:
-        task, arena = self._handlers[position].task, self._device.arena
+        handler = self._handlers[position]
+        task, arena = handler.task, self._device.arena
         began, tripped = time.monotonic(), False
-        if isinstance(task, StatisticsTask):
+        if isinstance(handler, CollectiveHandler):
+            tripped = handler.collective.run(position, arena, slots) and self._device.context.guard
+        elif isinstance(task, StatisticsTask):
             source, target = (buffer_array(b, arena, slots) for b in (task.source, task.target))
             target[...] = summarise_on_host(source)
         else:

@@ -1,12 +1,15 @@
 """A handler per task type, each of which writes its task into the scheduler's table."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.kernel import ADDRESS, Context, CpuLaunch, Phase
+from gerund.drivers.collectives.group import Group
+from gerund.drivers.collectives.task import Collective
+from gerund.drivers.cpu.kernel import ADDRESS, INPUT, OUTPUT, SCRATCH, Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels import statistics, strided
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.scheduler import Record
@@ -19,39 +22,53 @@ from gerund.plan.tasks import CONSTANT, Buffer, Task
 _FIRST_SLOT = -CONSTANT
 
 
-class Table:
-    def __init__(self) -> None:
-        self.words: list[int] = []
-        # Where each task's records start.
-        self.starts: list[int] = []
-        self.most_pointers = 0
-        self.thread_bytes = 0
-        # Arrays whose addresses are in `words`.
-        self.held: list[Array] = []
+class Entry(NamedTuple):
+    """A task's records in the table."""
 
-    def add(
-        self, position: int, launch: CpuLaunch, buffers: Sequence[Sequence[Buffer | None]]
-    ) -> None:
-        """`buffers` are the inputs, the outputs and the scratch memory, as a `Ref` counts them."""
-        words = self.words
-        self.starts.append(len(words))
-        self.thread_bytes = max(self.thread_bytes, launch.thread_bytes)
-        # An empty record still gets its task timed.
-        for function, tiles, refs, integers in launch.phases or [Phase(0, 0, (), ())]:
-            count = len(refs)
-            words += (Record.POINTERS + 2 * count + len(integers), position, function, tiles, count)
-            for kind, index, offset in refs:
-                if kind == ADDRESS:
-                    words += (0, offset)
-                elif index >= len(buffers[kind]) or (buffer := buffers[kind][index]) is None:
-                    words += (0, 0)
-                elif buffer.data is None:
-                    words += (buffer.slot + _FIRST_SLOT, buffer.offset + offset)
-                else:
-                    self.held.append(np.ascontiguousarray(buffer.data))
-                    words += (0, address_of(self.held[-1]) + buffer.offset + offset)
-            words += integers
-            self.most_pointers = max(self.most_pointers, count)
+    task: Task
+    records: bytes
+    most_pointers: int
+    # Arrays whose addresses are in the records.
+    held: Sequence[Array]
+
+
+def _encode(task: Task, position: int, launch: CpuLaunch, scratch: Buffer | None) -> Entry:
+    buffers = {INPUT: task.reads, OUTPUT: task.writes, SCRATCH: (scratch,)}
+    words: list[int] = []
+    held = []
+    # An empty record still gets its task timed.
+    phases = launch.phases or [Phase(0, 0, (), ())]
+    for function, tiles, refs, integers in phases:
+        count = len(refs)
+        words += (Record.POINTERS + 2 * count + len(integers), position, function, tiles, count)
+        for kind, index, offset in refs:
+            if kind == ADDRESS:
+                words += (0, offset)
+            elif index >= len(buffers[kind]) or (buffer := buffers[kind][index]) is None:
+                words += (0, 0)
+            elif buffer.data is None:
+                words += (buffer.slot + _FIRST_SLOT, buffer.offset + offset)
+            else:
+                held.append(np.ascontiguousarray(buffer.data))
+                words += (0, address_of(held[-1]) + buffer.offset + offset)
+        words += integers
+    most_pointers = max([len(phase.buffers) for phase in phases])
+    return Entry(task, array("q", words).tobytes(), most_pointers, held)
+
+
+class Table:
+    """`earlier` is the last program's: a revised plan has most of its tasks in the same places."""
+
+    def __init__(self, earlier: Sequence[Entry]) -> None:
+        self.entries: list[Entry] = []
+        self._earlier = earlier
+
+    def add(self, task: Task, launch: CpuLaunch, scratch: Buffer | None) -> None:
+        position = len(self.entries)
+        if position < len(self._earlier) and self._earlier[position].task is task:
+            self.entries.append(self._earlier[position])
+        else:
+            self.entries.append(_encode(task, position, launch, scratch))
 
 
 class CpuHandler(TaskHandler):
@@ -68,7 +85,7 @@ class CpuHandler(TaskHandler):
 
     def distribute(self, task_id: int) -> None:
         super().distribute(task_id)
-        self._table.add(task_id, self.launch, (self.task.reads, self.task.writes, (self.scratch,)))
+        self._table.add(self.task, self.launch, self.scratch)
 
 
 class _HostHandler(CpuHandler):
@@ -96,8 +113,18 @@ class _StatisticsHandler(CpuHandler):
             self.launch = statistics.bind(context, task.source)
 
 
+class CollectiveHandler(CpuHandler):
+    on_host = True
+
+    def __init__(
+        self, table: Table, context: Context, group: Group | None, task: tasks.CollectiveTask
+    ) -> None:
+        super().__init__(table, context, task)
+        self.collective = Collective(task, group, stream_count=1)
+
+
 def handler_factory(
-    table: Table, context: Context
+    table: Table, context: Context, group: Group | None
 ) -> Mapping[type[Task], Callable[[Any], CpuHandler]]:
     handlers: dict[type[Task], type[CpuHandler]] = {
         tasks.KernelTask: _KernelHandler,
@@ -107,4 +134,7 @@ def handler_factory(
         tasks.EventRecord: CpuHandler,
         tasks.EventWait: CpuHandler,
     }
-    return {kind: partial(handler, table, context) for kind, handler in handlers.items()}
+    return {
+        tasks.CollectiveTask: partial(CollectiveHandler, table, context, group),
+        **{kind: partial(handler, table, context) for kind, handler in handlers.items()},
+    }
