@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import trio
 
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Fields
 from gerund.wire.models import ModelInfo, Outputs
 from gerund.wire.reports import OverflowGroup, OverflowReport
 from gerund.wire.selection import Selection
 from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
-from gerund_client.steps import Streamed
 from gerund_client.subscription import AsyncSubscription
 from gerund_client.trio_runner import TrioRunner
 
@@ -87,12 +86,6 @@ class AsyncClient(BaseClient):
     async def overflow_report(self, report_id: str) -> OverflowReport:
         return await self._run(overflows.report(self._endpoint, report_id))
 
-    async def call(self, op: str, fields: Fields) -> Frame:
-        return await self._run(self._endpoint.call({**fields, "op": op}))
-
-    def stream(self, op: str, fields: Fields) -> AsyncStream:
-        return AsyncStream(Streamed(self.socket_path, {**fields, "op": op}))
-
     async def aclose(self) -> None:
         self._close()
         await trio.lowlevel.cancel_shielded_checkpoint()
@@ -102,15 +95,3 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-class AsyncStream:
-    def __init__(self, streamed: Streamed) -> None:
-        self._streamed = streamed
-        self._run = TrioRunner().run
-
-    async def get(self, timeout: float | None = None) -> Frame | None:
-        return await self._run(self._streamed.get(timeout))
-
-    def close(self) -> None:
-        self._streamed.close()

@@ -7,14 +7,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Fields
 from gerund.wire.models import ModelInfo, Outputs
 from gerund.wire.reports import OverflowGroup, OverflowReport
 from gerund.wire.selection import Selection
 from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
 from gerund_client.blocking import BlockingRunner
-from gerund_client.steps import Streamed
 from gerund_client.subscription import Subscription
 
 if TYPE_CHECKING:
@@ -97,20 +96,12 @@ class Client(BaseClient):
         return Subscription(self.socket_path, name, Selection(**selection))
 
     def overflows(self, name: str, *, clear: bool = False) -> builtins.list[OverflowGroup]:
-        """The operators that made NaN or Inf or faulted, latest first. `clear` then forgets them."""
+        """Operators that made NaN or Inf or faulted, latest first. `clear` then forgets them."""
         return self._run(overflows.groups(self._endpoint, name, clear))
 
     def overflow_report(self, report_id: str) -> OverflowReport:
         """One of the reports that `overflows` lists, with its arrays."""
         return self._run(overflows.report(self._endpoint, report_id))
-
-    def call(self, op: str, fields: Fields) -> Frame:
-        """Any operation of docs/protocol.md that has one reply."""
-        return self._run(self._endpoint.call({**fields, "op": op}))
-
-    def stream(self, op: str, fields: Fields) -> Stream:
-        """Any operation of docs/protocol.md that streams items."""
-        return Stream(Streamed(self.socket_path, {**fields, "op": op}))
 
     def close(self) -> None:
         """Cancel calls under way and free kept outputs. A later call connects again."""
@@ -121,16 +112,3 @@ class Client(BaseClient):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class Stream:
-    def __init__(self, streamed: Streamed) -> None:
-        self._streamed = streamed
-        self._run = BlockingRunner().run
-
-    def get(self, timeout: float | None = None) -> Frame | None:
-        """A frame with an "item", or the last one with the "result"; None on a time-out."""
-        return self._run(self._streamed.get(timeout))
-
-    def close(self) -> None:
-        self._streamed.close()

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
-from gerund.wire.messages import result_of
+from gerund.wire.messages import error_of
 from gerund.wire.models import ModelInfo, ModelOptions, check_name, name_from
 from gerund_client.steps import Endpoint, Receive, Steps
 
@@ -51,8 +51,10 @@ def load(
                 Code.INVALID_ARGUMENT,
                 f"{path} is already compiled: optimisation and shapes apply to ONNX files",
             )
-        result = yield from _upload(endpoint, request, stack.enter_context(_open(path)), report)
-    return ModelInfo.from_wire(result["model"])
+        reply = yield from _upload(endpoint, request, stack.enter_context(_open(path)), report)
+    if error := error_of(reply):
+        raise GerundError(error.code, f"cannot load {os.fspath(source)!r}: {error}")
+    return ModelInfo.from_wire(reply["result"]["model"])
 
 
 def _upload(endpoint: Endpoint, request: Fields, file: BinaryIO, report: Progress) -> Steps[Fields]:
@@ -70,7 +72,8 @@ def _upload(endpoint: Endpoint, request: Fields, file: BinaryIO, report: Progres
         answered = True
     finally:
         connection.finish(call_id, answered=answered)
-    return result_of(frame.header)
+    reply: Fields = frame.header
+    return reply
 
 
 def _checked(options: dict[str, Any]) -> ModelOptions:

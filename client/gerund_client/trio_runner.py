@@ -74,7 +74,7 @@ class TrioRunner:
         finally:
             self._being_read.remove(connection)
         for call_id in connection.read():
-            if woken := self._followers.get((connection, call_id)):
+            if (woken := self._followers.get((connection, call_id))) is not None:
                 woken.set()
 
     def _pass_the_turn(self, connection: Connection) -> None:

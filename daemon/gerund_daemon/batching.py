@@ -32,16 +32,11 @@ class JobQueue:
         oldest = next(iter(self._jobs))
         return oldest.arrived + min(self._delay, oldest.timeout / 2)
 
-    def take(self, now: float) -> list[Job]:
-        """The next batch, or nothing if it is neither full nor `due`."""
+    def next_batch(self, now: float) -> list[Job]:
+        """Nothing if the batch is neither full nor `due`. The jobs stay in the queue."""
         oldest, (key, rows) = next(iter(self._jobs.items()))
         if key is None:
-            batch = [oldest]
-        else:
-            room = max(self._max_rows // rows, 1)
-            batch = [job for job, (other, _) in self._jobs.items() if other == key][:room]
-            if len(batch) < room and now < self.due():
-                return []
-        for job in batch:
-            del self._jobs[job]
-        return batch
+            return [oldest]
+        room = max(self._max_rows // rows, 1)
+        batch = [job for job, (other, _) in self._jobs.items() if other == key][:room]
+        return batch if len(batch) == room or now >= self.due() else []

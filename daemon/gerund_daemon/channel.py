@@ -37,7 +37,7 @@ class Channel:
         self._frame_started: float | None = None
         self._writer = trio.lowlevel.ParkingLot()
         self._flush_waiters = trio.lowlevel.ParkingLot()
-        self._broken = False
+        self.broken = False
 
     @property
     def unsent_frames(self) -> int:
@@ -47,7 +47,7 @@ class Channel:
         self, header: Fields, buffers: Sequence[Buffer] = (), files: Sequence[OpenFile] = ()
     ) -> None:
         """Frames to a lost peer are dropped; `receive` is what reports the loss."""
-        if self._broken:
+        if self.broken:
             return
         try:
             self._link.send(header, buffers, files)
@@ -100,13 +100,13 @@ class Channel:
 
     def close(self) -> None:
         """Call it once no task waits on the channel."""
-        self._broken = True
+        self.broken = True
         self._link.close()
         self._link.decoder = Decoder()
         self._settle()
 
     def _break(self) -> None:
-        self._broken = True
+        self.broken = True
         self._link.unsent.clear()
         self._link.unsent_bytes = 0
         with suppress(OSError):

@@ -113,16 +113,18 @@ class Deployment:
 
     async def ask(self, op: str, fields: Fields) -> Fields:
         while self._worker is None:
-            await self.wait_ready()
+            if self.state == "failed":
+                raise self._failure()
+            await self._changed.wait()
         return await self._worker.ask(op, fields)
 
     def tell(self, op: str, fields: Fields) -> None:
         if self._worker:
             self._worker.tell(op, fields)
 
-    async def drain(self) -> None:
-        """Let accepted requests finish, within `drain_timeout`, then `stop`."""
-        with trio.move_on_after(self._site.settings.limits.drain_timeout):
+    async def drain(self, patience: float) -> None:
+        """Give accepted requests so many seconds to finish, then `stop`."""
+        with trio.move_on_after(patience):
             await self.scheduler.wait_idle()
             if self._worker:
                 # Its answer comes after any report that the worker is still writing.

@@ -1,5 +1,6 @@
 """The models that the daemon has: load, swap, unload, restore."""
 
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -127,7 +128,7 @@ class ModelManager:
                     del self._records[name]
                 deployment = self._serving.pop(name, None)
                 log.info("model_unloaded", model=name)
-                await self._retire(deployment, record)
+                await self._retire(deployment, record, self.settings.limits.drain_timeout)
                 if deployment:
                     for observer in self.observers:
                         observer.model_unloaded(name)
@@ -141,7 +142,7 @@ class ModelManager:
         self.stopping = True
         async with trio.open_nursery() as nursery:
             for deployment in self._alive:
-                nursery.start_soon(deployment.drain)
+                nursery.start_soon(deployment.drain, self.settings.limits.drain_timeout)
 
     def list(self) -> list[ModelInfo]:
         return [self.info(name) for name in sorted(self._records)]
@@ -186,8 +187,7 @@ class ModelManager:
         finally:
             if not deployment.promoted:
                 with trio.CancelScope(shield=True):
-                    await deployment.stop()
-                    await self._retire(deployment, record)
+                    await self._retire(deployment, record, patience=0)
 
     async def _promote(self, deployment: Deployment) -> None:
         name = deployment.name
@@ -205,12 +205,13 @@ class ModelManager:
             if old.state != "ready":
                 old.scheduler.hand_over(deployment.scheduler)
         if old_record:
-            self._nursery.start_soon(self._retire, old, old_record)
+            # A swap fails no request, however long the old queue takes.
+            self._nursery.start_soon(self._retire, old, old_record, math.inf)
         log.info("model_swapped" if old else "model_loaded", model=name, checksum=record.checksum)
 
-    async def _retire(self, deployment: Deployment | None, record: Record) -> None:
+    async def _retire(self, deployment: Deployment | None, record: Record, patience: float) -> None:
         if deployment:
-            await deployment.drain()
+            await deployment.drain(patience)
             self._alive.discard(deployment)
         users = [*self._records.values(), *(alive.record for alive in self._alive)]
         if all(user.file != record.file for user in users):

@@ -26,11 +26,13 @@ class Worker:
         self._busy_since = 0.0
         self._gone = False
 
-    def run(self, batch: Sequence[Job], now: float) -> None:
+    def run(self, batch: Sequence[Job], now: float) -> bool:
+        """Whether the batch went out, which it does not to a worker that has died."""
         self._owe(len(batch), now)
         for job in batch:
             fields = job.fields if job is batch[-1] else job.fields | {"more": True}
             self._channel.send(fields, job.buffers, job.files)
+        return not self._channel.broken
 
     def tell(self, op: str, fields: Fields) -> None:
         self._channel.send({**fields, "op": op})

@@ -133,13 +133,15 @@ class Scheduler:
             return
         if self._worker is None:
             return
-        batch = self.queue.take(now)
+        batch = self.queue.next_batch(now)
         if not batch:
             self._wake_by(self.queue.due())
             return
+        if not self._worker.run(batch, now):
+            return
         self._running = batch
-        self._worker.run(batch, now)
         for job in batch:
+            self.queue.discard(job)
             job.started = now
         for observer in self._observers:
             observer.batch_started(self._name, len(batch))

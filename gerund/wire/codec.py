@@ -19,6 +19,8 @@ Admit: TypeAlias = Callable[[int], None]
 _PREFIX = struct.Struct("<IQ")
 # From here a payload gets pages of its own, which cost nothing until bytes arrive.
 _MAPPED_PAYLOAD = 8 << 20
+# The bytes that begin no msgpack map or array.
+_NOT_OPENING = bytes([*range(0x80), *range(0xA0, 0xDC), *range(0xE0, 0x100)])
 
 
 @dataclass(slots=True)
@@ -31,10 +33,14 @@ class Frame:
     refusal: GerundError | None = None
 
 
-def encode(header: Fields, buffers: Sequence[Buffer] = ()) -> list[Buffer]:
-    """The pieces of one frame, whose payload is `buffers` end to end. They are not copied."""
-    packed = msgpack.packb(header, unicode_errors="backslashreplace")
-    return [_PREFIX.pack(len(packed), sum(map(len, buffers))) + packed, *buffers]
+class Encoder:
+    def __init__(self) -> None:
+        self._pack = msgpack.Packer(unicode_errors="backslashreplace", buf_size=1024).pack
+
+    def encode(self, header: Fields, payload_size: int = 0) -> bytes:
+        """A frame up to its payload."""
+        packed: bytes = self._pack(header)
+        return _PREFIX.pack(len(packed), payload_size) + packed
 
 
 class Decoder:
@@ -103,11 +109,13 @@ class Decoder:
         start = _PREFIX.size + header_size
         if len(unparsed) < start:
             return None
-        frame = Frame(_parse_header(unparsed[_PREFIX.size : start]))
+        packed = unparsed[_PREFIX.size : start]
+        frame = Frame(_parse_header(packed))
         del unparsed[:start]
         try:
-            if self._max_nesting is not None:
-                check_nesting(frame.header, self._max_nesting)
+            # Each level takes an opening byte, so most headers need no walk.
+            if self._max_nesting and len(packed.translate(None, _NOT_OPENING)) > self._max_nesting:
+                _check_nesting(frame.header, self._max_nesting)
             if payload_size and self._admit:
                 self._admit(payload_size)
         except GerundError as refusal:
@@ -131,7 +139,7 @@ class Decoder:
         self._to_skip -= count
 
 
-def check_nesting(fields: Fields, limit: int) -> None:
+def _check_nesting(fields: Fields, limit: int) -> None:
     level: list[Any] = [fields]
     for _ in range(limit):
         level = [

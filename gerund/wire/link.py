@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Buffer, Decoder, Fields, Frame, encode
+from gerund.wire.codec import Buffer, Decoder, Encoder, Fields, Frame
 
 MAX_FILES = 2
 
@@ -43,15 +43,17 @@ class Link:
         self.decoder = decoder or Decoder()
         self.unsent: deque[tuple[list[Buffer], Sequence[OpenFile]]] = deque()
         self.unsent_bytes = 0
+        self._encode = Encoder().encode
         self._files: list[OpenFile] = []
 
     def send(
         self, header: Fields, buffers: Sequence[Buffer] = (), files: Sequence[OpenFile] = ()
     ) -> None:
         """Queue a frame and write what fits. `buffers` must not change while it is `unsent`."""
-        pieces = encode({**header, "files": len(files)} if files else header, buffers)
-        self.unsent.append((pieces, files))
-        self.unsent_bytes += sum(map(len, pieces))
+        size = sum(map(len, buffers))
+        start = self._encode({**header, "files": len(files)} if files else header, size)
+        self.unsent.append(([start, *buffers], files))
+        self.unsent_bytes += len(start) + size
         self.flush()
 
     def flush(self) -> None:

@@ -43,7 +43,7 @@ def optional(fields: Fields, key: str, kind: type[T]) -> T | None:
     """The field, or None if it is absent or nil. An integer will do for a float."""
     value: Any = fields.get(key)
     if value is None or type(value) is kind:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is float and type(value) is int:
         return float(value)  # type: ignore[return-value]
     raise GerundError(

@@ -45,6 +45,8 @@ class ModelOptions:
     reject_non_finite: bool = False
     # Whether overflow reports hold the request's inputs.
     save_inputs: bool = True
+    # With several devices: "batch", "height" or "weights". None picks by an estimate.
+    cut: str | None = None
 
     def __post_init__(self) -> None:
         for key in ("threads", "max_batch", "run_limit"):
@@ -59,7 +61,9 @@ class ModelOptions:
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
-        kinds = {option.name: (*get_args(option.type), option.type)[0] for option in fields(cls)}
+        kinds: Fields = {
+            option.name: (*get_args(option.type), option.type)[0] for option in fields(cls)
+        }
         values = {key: optional(given, key, kind) for key, kind in kinds.items()}
         return cls(**{key: value for key, value in values.items() if value is not None})
 
@@ -92,7 +96,8 @@ class ModelInfo:
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
         known = {item.name: given[item.name] for item in fields(cls) if item.name in given}
-        return cls(**known | {"options": ModelOptions.from_wire(given["options"])})
+        known["options"] = ModelOptions.from_wire(given["options"])
+        return cls(**known)
 
     def to_wire(self) -> Fields:
         return asdict(self)

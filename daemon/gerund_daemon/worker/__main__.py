@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -19,8 +18,6 @@ def _exit_with_daemon(sock: socket.socket) -> None:
 
 def main() -> None:
     faulthandler.enable()
-    # A signal to the whole service is the daemon's to act on: it drains, then ends us.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     sock = socket.socket(fileno=int(sys.argv[1]))
     sock.set_inheritable(False)
     threading.Thread(target=_exit_with_daemon, args=(sock,), daemon=True).start()

@@ -14,7 +14,6 @@ from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
-from gerund.wire.models import ModelOptions
 from gerund.wire.tensors import pack, unpack
 from gerund_daemon.worker.debugging import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
@@ -42,12 +41,9 @@ class _Request:
 
 
 class Inference:
-    def __init__(
-        self, model: LoadedModel, debugger: Debugger, options: ModelOptions, limits: Fields
-    ) -> None:
+    def __init__(self, model: LoadedModel, debugger: Debugger, limits: Fields) -> None:
         self._debugger = debugger
         self._plan_cache = model.plan_cache
-        self._reject_non_finite = options.reject_non_finite
         self._max_tensor_bytes: int = limits["max_tensor_bytes"]
         self._input_names = [spec.name for spec in model.inputs]
         self._output_names = [spec.name for spec in model.outputs]
@@ -138,7 +134,7 @@ class Inference:
 
     def _answer(self, request: _Request, outputs: Mapping[str, Array], facts: Fields) -> Answer:
         inline = {name: outputs[name] for name in request.returned}
-        self._check_outputs(inline, outputs)
+        self._check_sizes(inline)
         placed: Fields = {}
         if request.output_file:
             placed = {name: request.output_file.describe(name, inline[name]) for name in inline}
@@ -152,7 +148,7 @@ class Inference:
                 result["kept"] = token
         return {"result": result, "plan_cache": self._plan_cache()}, buffers
 
-    def _check_outputs(self, returned: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+    def _check_sizes(self, returned: Mapping[str, Array]) -> None:
         for name, array in returned.items():
             if array.nbytes > self._max_tensor_bytes:
                 raise GerundError(
@@ -160,13 +156,6 @@ class Inference:
                     f"the bytes of the output {name!r} number {array.nbytes}; "
                     f"max_tensor_bytes is {self._max_tensor_bytes}",
                 )
-        if self._reject_non_finite:
-            for name, array in outputs.items():
-                if not np.isfinite(array).all():
-                    raise GerundError(
-                        Code.NON_FINITE,
-                        f"the output {name!r} holds NaN or Inf; `gectl overflow` says where from",
-                    )
 
 
 def _check_names(names: Sequence[object], known: Sequence[str], kind: str) -> None:

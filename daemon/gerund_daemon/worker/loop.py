@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 
 from gerund.errors import Code, GerundError
-from gerund.format import read_gem
+from gerund.format import CompiledModel, read_gem
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
@@ -61,20 +60,21 @@ def _check_version(daemon: str, installed: str) -> None:
 class _Worker:
     def __init__(self, link: Link, request: Fields) -> None:
         options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
-        compiled = read_gem(Path(request["path"]))
+        compiled = _read_model(request["path"])
         self._link = link
         self._model = model = LoadedModel(compiled, _load_options(options, limits))
         if options.max_batch > 1:
             model.check_batchable()
         warm_up(model, compiled)
         self._debugger = Debugger(model, compiled, options, self._emit)
-        self._inference = Inference(model, self._debugger, options, limits)
+        self._inference = Inference(model, self._debugger, limits)
         self.signature = {
             "checksum": compiled.checksum,
             "inputs": [asdict(spec) for spec in model.inputs],
             "outputs": [asdict(spec) for spec in model.outputs],
         }
         # Collections in the middle of a request need not walk the graph.
+        gc.collect()
         gc.freeze()
 
     def serve(self, frames: Iterator[Frame]) -> None:
@@ -121,6 +121,15 @@ class _Worker:
             shapes = fields["shapes"] and {k: tuple(v) for k, v in fields["shapes"].items()}
             described["plan"] = self._model.describe_plan(shapes)
         return described
+
+
+def _read_model(path: str) -> CompiledModel:
+    try:
+        return read_gem(path)
+    except GerundError as error:
+        # The stored copy's name means nothing to whoever uploaded the file.
+        code = Code.INVALID_MODEL if error.code == Code.NOT_FOUND else error.code
+        raise GerundError(code, error.message.removeprefix(f"{path!r}: ")) from None
 
 
 def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:

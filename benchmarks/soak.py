@@ -1,0 +1,161 @@
+"""A bounded soak of the daemon, then many loads and unloads of MiniLM. Exits with 1 on a fault.
+
+python -m benchmarks.soak
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+import trio
+
+from benchmarks.models import model_path, sample_inputs
+from gerund.compiler import compile_model
+from gerund.format import write_gem
+from gerund_client import AsyncClient, GerundError
+from tests.daemon.harness import Daemon, wait_until
+
+# Two files for one function, so that a request has one right answer whichever of them serves it.
+DOUBLINGS = ("y = Add(x, x)", "two = Constant<value_float = 2.0>()  y = Mul(x, two)")
+MODELS = {"plain": {}, "batched": {"max_batch": 8}}
+# The largest travels through shared memory.
+WIDTHS, WIDTH_WEIGHTS = (4, 4000, 40_000), (90, 7, 3)
+DISTURBANCES = 40
+ALLOWED_GROWTH_MB = 20
+
+
+def footprint(daemon: Daemon) -> tuple[float, int]:
+    """Resident MB and open descriptors of the daemon and its workers, with no client connected."""
+    with daemon.client() as client:
+        wait_until(lambda: client.status()["connections"] == 1)
+        wait_until(lambda: all(info.state == "ready" for info in client.list()))
+        # Workers that were swapped out go, and the others hear that their clients left.
+        time.sleep(1)
+        pids = [daemon.pid, *(info.worker_pid for info in client.list())]
+        pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+        descriptors = sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, descriptors
+
+
+class Soak:
+    def __init__(self, daemon: Daemon, gems: list[Path], clients: int) -> None:
+        self.daemon, self.gems, self.clients = daemon, gems, clients
+        self.outcomes: Counter[str] = Counter()
+        self.disturbances: Counter[str] = Counter()
+        self.random = random.Random(0)
+        self.sent = 0
+
+    async def run(self, requests: int, disturbances: int) -> None:
+        last = self.sent + requests
+        async with trio.open_nursery() as nursery:
+            for _ in range(self.clients):
+                nursery.start_soon(self.client, last)
+            await self.disturb(range(self.sent, last, max(requests // (disturbances + 1), 1))[1:-1])
+
+    async def client(self, last: int) -> None:
+        async with AsyncClient(self.daemon.socket) as client:
+            while self.sent < last:
+                self.sent += 1
+                self.outcomes[await self.request(client, self.sent)] += 1
+
+    async def request(self, client: AsyncClient, number: int) -> str:
+        (width,) = self.random.choices(WIDTHS, WIDTH_WEIGHTS)
+        x = np.full((1, width), number, np.float32)
+        patience = self.random.random() / 200 if self.random.random() < 0.01 else None
+        with trio.move_on_after(120 if patience is None else patience):
+            try:
+                name = self.random.choice(list(MODELS))
+                outputs = await client.infer(name, {"x": x}, request_id=str(number))
+            except GerundError as error:
+                return error.code
+            right = outputs.request_id == str(number) and np.array_equal(outputs["y"], x + x)
+            return "right" if right else "WRONG"
+        await client.aclose()
+        return "UNANSWERED" if patience is None else "connection dropped"
+
+    async def disturb(self, moments: range) -> None:
+        async with AsyncClient(self.daemon.socket) as client:
+            for turn, moment in enumerate(moments):
+                while self.sent < moment:  # noqa: ASYNC110
+                    await trio.sleep(0.05)
+                info = self.random.choice(await client.list())
+                if turn % 2:
+                    gem = self.random.choice(self.gems)
+                    await client.load(gem, name=info.name, **MODELS[info.name])
+                    self.disturbances["swaps"] += 1
+                elif info.worker_pid:
+                    with suppress(ProcessLookupError):
+                        os.kill(info.worker_pid, signal.SIGKILL)
+                    self.disturbances["killed workers"] += 1
+
+
+def is_flat(label: str, before: tuple[float, int], after: tuple[float, int]) -> bool:
+    print(f"{label}: {before[0]:.1f} -> {after[0]:.1f} MB, {before[1]} -> {after[1]} descriptors")
+    return after[0] - before[0] <= ALLOWED_GROWTH_MB and after[1] <= before[1]
+
+
+def soak(clients: int, requests: int) -> bool:
+    with Daemon() as daemon:
+        gems = [daemon.folder / f"{index}.gem" for index in range(len(DOUBLINGS))]
+        for gem, body in zip(gems, DOUBLINGS, strict=True):
+            signature = "g (float[B, N] x) => (float[B, N] y)"
+            text = f'<ir_version: 9, opset_import: ["" : 18]> {signature} {{ {body} }}'
+            write_gem(compile_model(onnx.parser.parse_model(text)), gem)
+        with daemon.client() as client:
+            for name, options in MODELS.items():
+                client.load(gems[0], name=name, **options)
+        run = Soak(daemon, gems, clients)
+        trio.run(run.run, requests // 10, 0)
+        before = footprint(daemon)
+        for tenth in range(2, 11):
+            trio.run(run.run, requests * tenth // 10 - run.sent, DISTURBANCES // 10)
+            print(
+                f"{run.sent} requests: {dict(run.outcomes)}, {dict(run.disturbances)}", flush=True
+            )
+        flat = is_flat("daemon and workers", before, footprint(daemon))
+        # A killed worker takes at most its one batch with it.
+        explained = run.outcomes["worker_failed"] <= 8 * run.disturbances["killed workers"]
+        expected = set(run.outcomes) <= {"right", "worker_failed", "connection dropped"}
+        return flat and explained and expected and "internal_error" not in daemon.log()
+
+
+def reload(times: int) -> bool:
+    with Daemon() as daemon:
+        gem = daemon.folder / "minilm.gem"
+        write_gem(compile_model(model_path("minilm")), gem)
+        before = footprint(daemon)
+        with daemon.client() as client:
+            for done in range(1, times + 1):
+                client.load(gem)
+                client.infer("minilm", sample_inputs("minilm", 1, 16))
+                client.unload("minilm")
+                if done % 10 == 0:
+                    print(f"{done} loads and unloads", flush=True)
+        no_files = not any((daemon.state_dir / "files").iterdir())
+        return is_flat("daemon", before, footprint(daemon)) and no_files
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--loads", type=int, default=50)
+    arguments = parser.parse_args()
+    passed = [
+        not arguments.requests or soak(arguments.clients, arguments.requests),
+        not arguments.loads or reload(arguments.loads),
+    ]
+    print("passed" if all(passed) else "FAILED")
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+import os
+import signal
+
+import trio
+
+from gerund_client import AsyncClient
+from tests.daemon.harness import wait_until
+from tests.daemon.support import Raw, fails, info_of, paused, process_state, x_of
+
+MODELS = {"double": {}}
+
+
+async def test_a_swap_fails_no_request(daemon, gem):
+    answers = [[] for _ in range(3)]
+
+    async def keep_asking(seen):
+        while 9 not in seen:
+            seen.append((await client.infer("m", x_of(3)))["y"].item())
+            await trio.sleep(0.005)
+
+    async with AsyncClient(daemon.socket) as client:
+        old = await client.load(gem("double"), name="m", device="emulator")
+        async with trio.open_nursery() as nursery:
+            for seen in answers:
+                nursery.start_soon(keep_asking, seen)
+            new = await client.load(gem("square"), name="m", device="emulator")
+            assert (await client.infer("m", x_of(3)))["y"] == [9]
+        assert all(set(seen) == {6, 9} for seen in answers)
+        assert new.checksum != old.checksum
+        wait_until(lambda: process_state(old.worker_pid) is None)
+        await client.unload("m")
+
+
+def test_a_failed_load_keeps_the_old_model_and_leaves_no_file(daemon, client, gem, tmp_path):
+    before = info_of(client, "double")
+    (cut := tmp_path / "cut.gem").write_bytes(gem("square").read_bytes()[:-20])
+    with fails("invalid_model", "truncated"):
+        client.load(cut, name="double")
+    assert info_of(client, "double").worker_pid == before.worker_pid
+    assert client.infer("double", x_of(3))["y"] == [6]
+    wait_until(lambda: len(list((daemon.state_dir / "files").iterdir())) == 1)
+
+
+def test_an_abandoned_upload_leaves_nothing(daemon):
+    files = daemon.state_dir / "files"
+    with Raw(daemon) as raw:
+        raw.send({"id": 1, "op": "load", "model": "half", "size": 1000})
+        assert raw.receive().header["item"] == {"offset": 0, "size": 1000}
+        assert len(list(files.iterdir())) == 2
+    wait_until(lambda: len(list(files.iterdir())) == 1)
+
+
+def test_unload_finishes_accepted_requests_and_takes_no_more(daemon, client, gem):
+    worker = client.load(gem("square"), device="emulator").worker_pid
+    with Raw(daemon) as raw:
+        with paused(worker):
+            raw.infer(1, "square", x_of(2))
+            raw.infer(2, "square", x_of(3))
+            raw.send({"id": 3, "op": "unload", "model": "square"})
+            wait_until(lambda: len(client.list()) == 1)
+            raw.infer(4, "square", x_of(4))
+            assert raw.error(4)[0] == "not_found"
+        assert [raw.receive().header.keys() - {"id"} for _ in range(3)] == [{"result"}] * 3
+    assert process_state(worker) is None
+
+
+def test_a_crash_fails_only_the_running_request(daemon, client):
+    worker = info_of(client, "double").worker_pid
+    with Raw(daemon) as raw, paused(worker):
+        raw.infer(1, "double", x_of(1))
+        raw.infer(2, "double", x_of(2))
+        raw.settle()
+        os.kill(worker, signal.SIGKILL)
+        code, message = raw.error(1)
+        assert code == "worker_failed" and "signal 9" in message
+        assert raw.floats(2) == [4]
+    info = info_of(client, "double")
+    assert (info.state, info.restarts, info.last_error) == ("ready", 1, message)
+    assert info.worker_pid != worker
+
+
+def test_a_run_past_its_limit_is_ended_while_other_models_serve(daemon, client, gem):
+    worker = client.load(gem("square"), device="emulator", run_limit=0.5).worker_pid
+    with Raw(daemon) as raw, paused(worker):
+        raw.infer(1, "square", x_of(1))
+        assert client.infer("double", x_of(3))["y"] == [6]
+        code, message = raw.error(1)
+        assert code == "worker_failed" and "run limit of 0.5 s" in message
+        assert process_state(worker) is None
+    assert client.infer("square", x_of(3))["y"] == [9]
+    client.unload("square")

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gerund.errors import GerundError
+from gerund.graph.dtypes import ONNX_TYPES
+from gerund.wire.tensors import as_tensor, pack, unpack
+
+
+@pytest.mark.parametrize("dtype", ONNX_TYPES.values(), ids=str)
+def test_every_type_and_layout_survives(dtype):
+    large = (np.arange(6000) % 2 + 1).astype(dtype).reshape(3, -1)
+    arrays = {"scalar": large[0, 0, ...], "empty": large[:0], "large": large, "turned": large.T}
+    descriptions, buffers = pack({name: as_tensor(name, a) for name, a in arrays.items()})
+    assert all(description["offset"] % 64 == 0 for description in descriptions.values())
+    for name, got in unpack(descriptions, b"".join(buffers)).items():
+        sent = arrays[name]
+        assert (got.dtype, got.shape, got.tobytes()) == (dtype, sent.shape, sent.tobytes())
+
+
+numbers = st.integers(-2, 70) | st.integers(-(2**63), 2**64 - 1) | st.none() | st.floats()
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "dtype": st.sampled_from(["uint8", "float32", "O", "U4", 3]),
+            "shape": st.lists(numbers, max_size=3) | numbers,
+            "offset": numbers,
+            "size": numbers,
+        },
+    )
+)
+def test_no_description_reaches_outside_the_payload(changes):
+    description = {"dtype": "float32", "shape": [4], "offset": 0, "size": 16} | changes
+    try:
+        array = unpack({"x": description}, memoryview(b"\1" * 64 + b"\2" * 64)[:64])["x"]
+    except GerundError as error:
+        assert error.code == "invalid_argument"
+    else:
+        assert array.tobytes() == b"\1" * description["size"]
