@@ -42,7 +42,9 @@ def counting(device, rounds):
     phases = [Phase(function, TILES, [Ref.output()], (i, TILES)) for i in range(rounds)]
     buffer = Buffer("counters", np.dtype(np.int64), (TILES,), None, 0)
     launch = CpuLaunch(phases, thread_bytes=8)
-    return CpuProgram(device, [KernelTask("count", 0, None, (), (buffer,), None, launch, None)])
+    return CpuProgram(
+        device, [KernelTask("count", 0, None, (), (buffer,), None, launch, None)], None
+    )
 
 
 def count_on(threads):

@@ -1,6 +1,7 @@
 """What a driver and its programs share: code, threads and memory."""
 
 import threading
+from collections.abc import Sequence
 
 from gerund.drivers.cpu import pages
 from gerund.drivers.cpu.jit import Jit
@@ -8,6 +9,7 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pool import Pool
+from gerund.drivers.cpu.table import Entry
 
 
 class Device:
@@ -18,6 +20,7 @@ class Device:
         # Held during a launch, so that nothing is freed under running code.
         self.lock = threading.RLock()
         self.closed = False
+        self.last_entries: Sequence[Entry] = ()
         self._move_arena(0)
         self.pool = Pool(self.jit, threads)
 
@@ -33,6 +36,7 @@ class Device:
                 self.pool.close()
                 self.jit.close()
                 self.constants.clear()
+                self.last_entries = ()
                 self._move_arena(0)
 
     def _move_arena(self, size: int) -> None:

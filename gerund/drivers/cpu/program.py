@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -18,29 +19,25 @@ from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT64
 from gerund.plan.tasks import NodeTask, StatisticsTask, Task
 
-_WORD = 8
-
 
 class CpuProgram:
     def __init__(self, device: Device, tasks: Sequence[Task], group: Group | None) -> None:
         self._device = device
         table = Table(device.last_entries)
-        handlers = distribute_tasks(tasks, handler_factory(table, device.context))
-        # Nothing native belongs to a handler, so they need not outlive the table's making.
-        release_tasks(handlers)
-        self._entries = device.last_entries = table.entries
-        self._launches = [handler.launch for handler in handlers]
+        handlers = distribute_tasks(tasks, handler_factory(table, device.context, group))
+        self._handlers = handlers
+        self._entries = device.last_entries = table.finish()
         self._on_host = [i for i, handler in enumerate(handlers) if handler.on_host]
-        records = [entry.records for entry in table.entries]
+        records = [entry.records for entry in self._entries]
         self._starts = [0, *accumulate(map(len, records))]
         self._records = np.frombuffer(b"".join(records), np.int64).copy()
-        most_pointers = max([entry.most_pointers for entry in table.entries], default=0)
+        most_pointers = max([entry.most_pointers for entry in self._entries], default=0)
         self._pointers = np.empty(most_pointers, np.int64)
         self._tripped = np.empty(len(tasks), np.int64)
         self._addresses = [address_of(a) for a in (self._records, self._pointers, self._tripped)]
         self._released = False
         with device.lock:
-            device.pool.reserve_scratch(max([x.thread_bytes for x in self._launches], default=0))
+            device.pool.reserve_scratch(max([h.launch.thread_bytes for h in handlers], default=0))
 
     def launch(
         self,
@@ -70,17 +67,17 @@ class CpuProgram:
         with self._device.lock:
             self._released = True
             release_tasks(self._handlers)
-            self._handlers, self._held = [], []
+            self._handlers, self._entries = [], []
 
     def _replay(self, start: int, stop: int, bases: Array, seconds: Array | None) -> list[int]:
         if start >= stop:
             return []
         pool = self._device.pool
-        words, pointers, tripped = self._addresses
+        records, pointers, tripped = self._addresses
         result = pool.replay(
             pool.address,
-            words + _WORD * self._starts[start],
-            words + _WORD * self._starts[stop],
+            records + self._starts[start],
+            records + self._starts[stop],
             address_of(bases),
             pointers,
             tripped,

@@ -61,14 +61,18 @@ class Table:
 
     def __init__(self, earlier: Sequence[Entry]) -> None:
         self.entries: list[Entry] = []
-        self._earlier = earlier
+        self._earlier = iter(earlier)
 
     def add(self, task: Task, launch: CpuLaunch, scratch: Buffer | None) -> None:
-        position = len(self.entries)
-        if position < len(self._earlier) and self._earlier[position].task is task:
-            self.entries.append(self._earlier[position])
-        else:
-            self.entries.append(_encode(task, position, launch, scratch))
+        entry = next(self._earlier, None)
+        if entry is None or entry.task is not task:
+            entry = _encode(task, len(self.entries), launch, scratch)
+        self.entries.append(entry)
+
+    def finish(self) -> list[Entry]:
+        """Lets go of the earlier entries, which the handlers would otherwise keep alive."""
+        self._earlier = iter(())
+        return self.entries
 
 
 class CpuHandler(TaskHandler):
