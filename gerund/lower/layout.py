@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gerund.graph import Graph, Layout, Node, Value
+from gerund.graph.effects import variable_names
 from gerund.graph.ir import copy_value
 from gerund.lower.expression import Elementwise
 from gerund.lower.planned import READS_ONLY_SHAPE, planned_nodes
@@ -52,6 +53,8 @@ class _Layouts:
         self._graph = graph
         self._target = target
         self._planned = planned_nodes(graph)
+        # A copy of a variable would not be ordered against the assignments to it.
+        self._variables = variable_names(graph.nodes())
         # The same tensor in the other layout.
         self._twins: dict[Value, Value] = {}
 
@@ -80,12 +83,15 @@ class _Layouts:
             if kind in _CONVOLUTIONS and _has_few_channels(node.input(0)):
                 return [([node.input(0).layout, *inputs[1:]], outputs), (inputs, outputs)]
             return [(inputs, outputs)]
-        if _is_indifferent(node) and any(value and value.layout for value in node.inputs):
+        arrives = any(value and value.layout and value.rank == rank for value in node.inputs)
+        if arrives and _is_indifferent(node):
             return [(inputs, outputs)]
         return []
 
     def _preferred(self, value: Value | None, rank: int) -> Layout:
         if not value or value.constant is not None or value.producer in self._planned:
+            return None
+        if value in self._variables:
             return None
         if rank < 3 or value.rank != rank or (not value.layout and lies_channels_last(value)):
             return None

@@ -25,7 +25,7 @@ DIRECT = [
     ((1, 7, 1, 1), (9, 7, 3, 3), "pads=[1,1,1,1]"),
 ]
 OTHER_RANKS = [
-    ((2, 10, 301), (1, 10, 7), "pads=[3,3]"),
+    ((2, 10, 301), (5, 10, 7), "pads=[3,3]"),
     ((1, 13, 40), (19, 13, 3), "dilations=[9], pads=[9,9]"),
     ((1, 1, 400), (16, 1, 10), "strides=[5]"),
     ((1, 6, 5, 6, 7), (10, 6, 3, 2, 3), "pads=[1,0,1,1,1,1], strides=[1,2,1]"),
@@ -36,6 +36,10 @@ DEPTHWISE = [
     ((1, 144, 29, 28), (144, 1, 3, 3), "group=144, pads=[0,0,1,1], strides=[2,2]"),
     ((1, 5, 3, 20), (5, 1, 5, 5), "group=5, pads=[7,4,6,4], dilations=[1,2]"),
     ((1, 24, 33), (24, 1, 3), "group=24, pads=[9,9], dilations=[9]"),
+]
+NARROW = [
+    ((2, 77, 6, 9), (3, 77, 3, 3), "pads=[1,1,1,1]"),
+    ((1, 32, 301), (1, 32, 7), "pads=[3,3]"),
 ]
 WINOGRAD = [
     ((2, 32, 23, 30), (40, 32, 3, 3), "pads=[1,1,1,1]"),
@@ -48,6 +52,7 @@ WINOGRAD_SIZES = [
     ((1, 64, 17, 18), (64, 64, 1, 7), "pads=[0,3,0,3]"),
     ((1, 64, 47, 48), (64, 64, 3, 3), "pads=[1,1,1,1], strides=[2,2]"),
     ((2, 64, 99), (64, 64, 3), "pads=[1,1]"),
+    ((1, 64, 500), (64, 64, 7), "pads=[36,36], dilations=[12]"),
 ]
 TRANSPOSED = [
     ((1, 12, 21), (12, 9, 16), "strides=[8], pads=[4,4]"),
@@ -79,6 +84,7 @@ def check(model, inputs, algorithm, lanes=None, threads=2):
     ("algorithm", "case"),
     [("direct", case) for case in DIRECT]
     + [("depthwise", case) for case in DEPTHWISE]
+    + [("narrow", case) for case in NARROW]
     + [("winograd", case) for case in WINOGRAD],
     ids=str,
 )

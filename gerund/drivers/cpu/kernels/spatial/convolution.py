@@ -8,7 +8,9 @@ from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.depthwise import Depthwise
 from gerund.drivers.cpu.kernels.spatial.direct import Direct
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
+from gerund.drivers.cpu.kernels.spatial.narrow import MOST_FILTERS, Narrow
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
+from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.drivers.cpu.kernels.spatial.winograd_choice import Winograd, choose_tile
 from gerund.graph import Node
 from gerund.lower.convolution import Convolution
@@ -25,13 +27,15 @@ class ConvolutionKernel:
     def __init__(self, node: Node, filters: Filters, epilogue: Epilogue, context: Context) -> None:
         self._filters, self._epilogue = filters, epilogue
         common = filters, dtype_of(node), epilogue, context
-        planar = not lies_channels_last(node.input(0))
-        self._algorithm: Depthwise | Winograd | Direct
+        planar, lanes = not lies_channels_last(node.input(0)), context.machine.lanes
+        self._algorithm: Depthwise | Narrow | Winograd | Direct
         if planar or filters.is_transposed:
             self._algorithm = Direct(*common, planar=planar)
         elif filters.channels == filters.count == 1:
             self._algorithm = Depthwise(*common)
-        elif tile := choose_tile(filters, node.output.shape or (), context.machine.lanes):
+        elif filters.groups == 1 and filters.count <= MOST_FILTERS and filters.channels >= lanes:
+            self._algorithm = Narrow(*common)
+        elif tile := choose_tile(filters, node.output.shape or (), lanes):
             self._algorithm = Winograd(*common, tile)
         else:
             self._algorithm = Direct(*common, planar=False)
@@ -42,7 +46,7 @@ class ConvolutionKernel:
         assert image is not None and output is not None
         window = self._filters.window(image)
         computed = (image[0], self._filters.groups * self._filters.count, *window.output)
-        if output != computed or not self._epilogue.fits(inputs, output):
+        if output != computed or not (is_modest(window) and self._epilogue.fits(inputs, output)):
             return None
         return self._algorithm.launch(image, output, window)
 

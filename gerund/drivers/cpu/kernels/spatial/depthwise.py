@@ -24,6 +24,7 @@ class ChannelFilter:
         image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
         sliding, results = Sliding(k, self.rank), Results(k, self.epilogue)
         for pixel in sliding.pixels():
+            at = pixel.number * sliding.channels
             for channels, lanes in sliding.vectors():
                 sums = [k.variable(bias.load(channel, lanes)) for channel in channels]
                 for source, tap in sliding.taps(pixel):
@@ -31,7 +32,7 @@ class ChannelFilter:
                         x = (image + source).load(channel, lanes)
                         total.value = fma(x, (weights + tap).load(channel, lanes), total.value)
                 for total, channel in zip(sums, channels, strict=True):
-                    results.write(total.value, pixel.output, channel, lanes)
+                    results.write(total.value, at, channel, lanes)
 
 
 class Depthwise:

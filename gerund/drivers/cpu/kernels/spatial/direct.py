@@ -138,7 +138,7 @@ class Direct:
         pads, phases, thread_bytes = window.begin, [], 0
         for each in self._passes:
             axes, first_output = self._axes(each, image, output, pads)
-            if all(axis.count > 0 for axis in axes):
+            if all(axis.pixels > 0 for axis in axes):
                 in_place = self._can_read_in_place and image[2:] == output[2:] and not any(pads)
                 phase, scratch = self._phase(each, image, axes, first_output, in_place)
                 phases.append(phase)
@@ -177,7 +177,7 @@ class Direct:
 
     def _axes(
         self, each: _Pass, image: Sizes, output: Sizes, pads: Sizes
-    ) -> tuple[list[Axis], int]:
+    ) -> tuple[list[Axis[int]], int]:
         """The grid of the pass's pixels, batch first, and the offset of its first output."""
         reads, writes = (
             element_steps(image, planar=self._planar),
@@ -196,12 +196,17 @@ class Direct:
         return axes, first_output
 
     def _phase(
-        self, each: _Pass, image: Sizes, axes: Sequence[Axis], first_output: int, in_place: bool
+        self,
+        each: _Pass,
+        image: Sizes,
+        axes: Sequence[Axis[int]],
+        first_output: int,
+        in_place: bool,
     ) -> tuple[Phase, int]:
         """With the scratch bytes that each thread needs."""
         filters, context = self._filters, self._context
         groups, panels, depth, width = each.weights.shape
-        pixels = math.prod(axis.count for axis in axes)
+        pixels = math.prod(axis.pixels for axis in axes)
         lowest, highest = _BLOCK_ROWS
         tallest = min(max(_BLOCK_FLOATS // max(depth, 1), lowest), highest)
         work = pixels * each.weights.size

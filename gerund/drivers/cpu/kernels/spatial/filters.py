@@ -8,6 +8,7 @@ import numpy as np
 
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels.spatial.product import round_up
+from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.convolution import Convolution
@@ -41,6 +42,7 @@ class Filters:
             and form.weights.shape[0] % self.groups == 0
             and len(self.strides) == len(self.dilations) == self.rank
             and min(*self.strides, *self.dilations) > 0
+            and is_modest((self.strides, self.dilations))
             and (form.bias is None or form.bias.shape == outputs)
             and (form.normalization is None or form.normalization.factor.shape == outputs)
         )

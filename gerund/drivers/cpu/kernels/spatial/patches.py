@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from gerund.drivers.cpu.dsl import Partial, Pointer, Val, select
+from gerund.drivers.cpu.dsl import Partial, Pointer, Val, Variable, select
 from gerund.drivers.cpu.kernels.spatial.product import Rows
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
@@ -16,20 +16,23 @@ from gerund.plan.tasks import Sizes
 _AT_BORDER = 1 << 62
 
 
-class Axis(NamedTuple):
+Number = TypeVar("Number", int, Val)
+
+
+class Axis(NamedTuple, Generic[Number]):
     """How a grid of pixels walks along one axis of the input and of the output."""
 
-    count: int
+    pixels: Number
     # Pixel i has its window's offset 0 at `origin + i * stride` of `size` input positions.
-    origin: int
-    stride: int
-    size: int
+    origin: Number
+    stride: Number
+    size: Number
     # The lowest and the highest offset of a tap.
-    lowest: int
-    highest: int
+    lowest: Number
+    highest: Number
     # Elements between neighbouring input positions, and between the outputs of neighbours.
-    input_step: int
-    output_step: int
+    input_step: Number
+    output_step: Number
 
 
 def window_runs(taps: Sequence[Sizes], channels: int, *, planar: bool, dense: bool) -> Array:
@@ -69,11 +72,11 @@ class Patches:
         self._runs = k.pointer(INT64)
         self._run_count, self._elements, self._channel_step, self._first_output = k.integers(4)
         # The batch counts as an axis too.
-        self._axes = [k.integers(len(Axis._fields)) for _ in range(rank + 1)]
+        self._axes = [Axis(*k.integers(len(Axis._fields))) for _ in range(rank + 1)]
 
     @staticmethod
     def integers(
-        runs: Array, image: Sizes, channel_step: int, first_output: int, axes: Sequence[Axis]
+        runs: Array, image: Sizes, channel_step: int, first_output: int, axes: Sequence[Axis[int]]
     ) -> list[int]:
         head = [len(runs), math.prod(image), channel_step, first_output]
         return head + [number for axis in axes for number in axis]
@@ -98,7 +101,7 @@ class Patches:
             length = fields[rank + 1]
             start = (channel + fields[rank]) * self._channel_step
             for offset, axis in zip(offsets, self._axes[1:], strict=True):
-                start += offset * axis[Axis._fields.index("input_step")]
+                start += offset * axis.input_step
             # Whole vectors are copied, which must not reach past the image.
             limit = self._elements - start - length.ceil_div(k.lanes) * k.lanes
             for is_short in (True, False):
@@ -118,7 +121,8 @@ class Patches:
     def _locate(self, first: Val, count: Val, outputs: Pointer, table: Pointer) -> None:
         """Note each window's place: if it is all inside, in any case, and along each axis."""
         k, rank = self._k, len(self._axes) - 1
-        indices, rest = [], first
+        indices: list[Variable] = []
+        rest = first
         for pixels, *_ in reversed(self._axes):
             rest, index = divmod(rest, pixels)
             indices.insert(0, k.variable(index))
@@ -144,7 +148,7 @@ class Patches:
         self, source: Pointer, target: Pointer, at: Sequence[Val], length: Val, unit: Val
     ) -> None:
         k = self._k
-        sizes = [axis[Axis._fields.index("size")] for axis in self._axes[1:]]
+        sizes = [axis.size for axis in self._axes[1:]]
         begin, end = -at[-1] * unit, ((sizes[-1] - at[-1]) * unit).at_most(length)
         for position, size in zip(at[:-1], sizes, strict=False):
             end = select((position >= 0) & (position < size), end, 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes
 from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
-from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
+from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, is_modest, sliding_launch
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
@@ -25,6 +25,7 @@ class WindowMaximum:
     def emit(self, k: TileCode) -> None:
         image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
         for pixel in sliding.pixels():
+            at = pixel.number * sliding.channels
             for channels, lanes in sliding.vectors():
                 peaks = [k.variable(k.zeros().like(-math.inf)) for _ in channels]
                 for source, _ in sliding.taps(pixel):
@@ -33,9 +34,7 @@ class WindowMaximum:
                         k.note(x, masked=self.masked)
                         peak.value = peak.value.max(x)
                 for peak, channel in zip(peaks, channels, strict=True):
-                    k.store_noted(
-                        output, pixel.output + channel, peak.value, lanes, masked=self.masked
-                    )
+                    k.store_noted(output, at + channel, peak.value, lanes, masked=self.masked)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class WindowMean:
     def emit(self, k: TileCode) -> None:
         image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
         for pixel in sliding.pixels():
+            at = pixel.number * sliding.channels
             count = pixel.padded_taps if self.counts_padding else pixel.taps
             divisor = count.at_least(1).to(FLOAT32)
             for channels, lanes in sliding.vectors():
@@ -55,7 +55,7 @@ class WindowMean:
                     for total, channel in zip(sums, channels, strict=True):
                         total.value += (image + source).load(channel, lanes)
                 for total, channel in zip(sums, channels, strict=True):
-                    k.store_noted(output, pixel.output + channel, total.value / divisor, lanes)
+                    k.store_noted(output, at + channel, total.value / divisor, lanes)
 
 
 class Pool:
@@ -70,10 +70,12 @@ class Pool:
             else WindowMean(dtype, rank, bool(node.attrs.get("count_include_pad")))
         )
 
-    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         image = inputs[0]
         assert image is not None
         window, buffers = pool_window(self._node, image), (Ref.input(0), Ref.output())
+        if not is_modest(window):
+            return None
         return sliding_launch(self._function, buffers, image, window, self._context)
 
 

@@ -61,7 +61,7 @@ def multiply_tile(
     Meanwhile it prefetches from `ahead[0]` on, `ahead[1]` bytes for each element of depth.
     """
     width = panel_width(k.machine)
-    prefetch = Prefetch(*ahead, count=min(max(width // LINE_FLOATS, 1), UNROLL))
+    prefetch = Prefetch(*ahead, min(max(width // LINE_FLOATS, 1), UNROLL))
     for rows in range(TILE_ROWS, 0, -1):
         with k.when(height == rows):
             tile = RegisterTile(k, rows)

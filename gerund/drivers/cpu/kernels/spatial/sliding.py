@@ -1,7 +1,7 @@
 """Walks windows over a channels-last image, for operators that treat each channel alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
@@ -13,6 +13,7 @@ from gerund.plan.tasks import Sizes
 
 # Vectors that are summed side by side, to hide the latency of each.
 _VECTORS = 4
+_LARGEST_STEP = 1 << 30
 
 
 class _Axis(NamedTuple):
@@ -28,8 +29,8 @@ class _Axis(NamedTuple):
 class Pixel(NamedTuple):
     """An output pixel and the taps of its window that lie inside the image."""
 
-    # The offsets of channel 0 in the output, and in the input at the window's corner.
-    output: Val
+    number: Val
+    # The offset of channel 0 at the window's corner.
     corner: Val
     taps: Val
     # The taps that lie inside the image or its padding.
@@ -52,7 +53,8 @@ class Sliding:
         stop = (done.value + self._per_tile).at_most(self._pixels)
         with k.loop(lambda: done.value < stop):
             first = done.value
-            rest, starts = first, []
+            starts: list[Val] = []
+            rest = first
             for axis in reversed(self._axes):
                 rest, index = divmod(rest, axis.output)
                 starts.insert(0, index * axis.stride - axis.begin)
@@ -66,7 +68,7 @@ class Sliding:
             taps = self._list_taps(starts)
             for i in k.range(alike):
                 at = (corner + i * last.stride) * self.channels
-                yield Pixel((first + i) * self.channels, at, taps, padded_taps)
+                yield Pixel(first + i, at, taps, padded_taps)
             done.value = first + alike
 
     def taps(self, pixel: Pixel) -> Iterator[tuple[Val, Val]]:
@@ -109,6 +111,11 @@ class Sliding:
 def _taps_below(axis: _Axis, distance: Val) -> Val:
     """How many taps lie less than `distance` from the window's start."""
     return distance.at_least(0).ceil_div(axis.dilation).at_most(axis.kernel)
+
+
+def is_modest(numbers: Iterable[Iterable[int]]) -> bool:
+    """Whether a window's strides, dilations and padding leave offsets far from overflowing."""
+    return all(abs(number) < _LARGEST_STEP for row in numbers for number in row)
 
 
 def sliding_launch(

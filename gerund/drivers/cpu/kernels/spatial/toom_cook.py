@@ -14,7 +14,7 @@ Row: TypeAlias = Sequence[Fraction]
 Matrix: TypeAlias = Sequence[Row]
 
 # Small points, in pairs of opposite sign, keep both the rounding error and the work low.
-_POINTS = tuple(map(Fraction, ("0", "1", "-1", "2", "-2", "1/2", "-1/2")))
+_POINTS = tuple(map(Fraction, ("0", "1", "-1", "2", "-2", "1/2", "-1/2", "3/2", "-3/2")))
 MOST_POINTS = len(_POINTS) + 1
 
 
@@ -84,8 +84,8 @@ def _with_roots(roots: Sequence[Fraction]) -> Row:
     """The coefficients of the monic polynomial, lowest first."""
     coefficients = [Fraction(1)]
     for root in roots:
-        pairs = zip([0, *coefficients], [*coefficients, 0], strict=True)
-        coefficients = [Fraction(raised - root * kept) for raised, kept in pairs]
+        pairs = zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)], strict=True)
+        coefficients = [raised - root * kept for raised, kept in pairs]
     return coefficients
 
 

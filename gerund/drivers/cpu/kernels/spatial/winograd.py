@@ -6,12 +6,13 @@ as large, and streaming them would take longer than the multiplications that the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.dsl import Pointer, Val, select
+from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
 from gerund.drivers.cpu.kernels.microkernel import panel_width
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
@@ -27,6 +28,8 @@ from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32, INT64
 
 DEEPEST_SLAB = 64
+# A tile's counts of outputs down and across, and the offset of the first.
+PLACE_WORDS = 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class WinogradProduct:
 
 class _Writer:
     """Scratch holds a slab of weights [across, channel, filter] for one point down, the sums
-    [point, tile, filter] of one panel, and the inputs [slab, point, tile, channel].
+    [point, tile, filter] of one panel, the inputs [slab, point, tile, channel], and the places.
 
     Each point is a cache line longer than it needs, so that points fall into different sets.
     """
@@ -68,6 +71,8 @@ class _Writer:
         self._slab = Rows(k.thread_scratch(FLOAT32), self._depth * self._width + LINE_FLOATS)
         self._sums = Rows(self._slab.at(spec.across.points), rows * self._width + LINE_FLOATS)
         self._transformed = Rows(self._sums.at(self._points), rows * self._depth + LINE_FLOATS)
+        slabs = self._channels.ceil_div(self._depth)
+        self._places = self._transformed.at(slabs * self._points).view(INT64)
 
     def write(self) -> None:
         k, share, slab = self._k, self._share, self._depth
@@ -78,11 +83,13 @@ class _Writer:
         taps = self._spec.down.taps * self._spec.across.taps
         for panel in k.range(share.first_panel, share.end_panel):
             number = share.group * share.panels + panel
+            channel = share.group * self._filters + panel * self._width
+            columns = self._filters - panel * self._width
             for start in k.range(0, self._channels, slab):
                 weights = self._weights + (number * self._channels + start) * (taps * self._width)
-                self._multiply(tiles, weights, start)
+                self._multiply(tiles, weights, start, channel)
             for row in k.range(share.rows):
-                self._transform_output(row, panel, self._bias + number * self._width)
+                self._transform_output(row, channel, columns, self._bias + number * self._width)
 
     def _locate(self, row: Val) -> tuple[Val, list[Val]]:
         """A tile's image and first output. With dilation, neighbouring tiles are interleaved."""
@@ -96,6 +103,7 @@ class _Writer:
     def _transform_input(self, row: Val) -> None:
         k, (down, across), slab = self._k, self._axes, self._depth
         batch, first = self._locate(row)
+        self._note_outputs(row, batch, first)
         top, left = (
             f * a.stride - p for f, a, p in zip(first, self._axes, self._pads, strict=True)
         )
@@ -113,16 +121,19 @@ class _Writer:
         for start in k.range(0, self._channels, slab):
             depth = (self._channels - start).at_most(slab)
             targets = self._transformed.at(start // slab * self._points) + row * slab
-            for j in k.range(across.span):
-                column = [
-                    Pointer.at(sources[i * across.span + j], self._spec.image) + start
-                    for i in range(down.span)
-                ]
-                results = [halfway.at(i * across.span + j) for i in range(down.points)]
-                self._transform_channels(self._data[0], column, results, depth)
+            points = Rows(targets, self._transformed.stride)
+
+            def source(index: Val | int, start: Val = start) -> Pointer:
+                return Pointer.at(sources[index], self._spec.image) + start
+
+            if down.span > 1:
+                for j in k.range(across.span):
+                    column = [source(i * across.span + j) for i in range(down.span)]
+                    results = [halfway.at(i * across.span + j) for i in range(down.points)]
+                    self._transform_channels(self._data[0], column, results, depth)
             for i in k.range(down.points):
-                line = [halfway.at(i * across.span + j) for j in range(across.span)]
-                points = Rows(targets, self._transformed.stride)
+                read = halfway.at if down.span > 1 else source
+                line = [read(i * across.span + j) for j in range(across.span)]
                 results = [points.at(i * across.points + j) for j in range(across.points)]
                 self._transform_channels(self._data[1], line, results, depth)
 
@@ -135,7 +146,7 @@ class _Writer:
             for target, value in zip(targets, values, strict=True):
                 target.store(channel, value)
 
-    def _multiply(self, tiles: RowTiles, weights: Pointer, start: Val) -> None:
+    def _multiply(self, tiles: RowTiles, weights: Pointer, start: Val, channel: Val) -> None:
         """Add the products of one slab of channels to the sums."""
         k, (down, across), slab, width = self._k, self._axes, self._depth, self._width
         depth = (self._channels - start).at_most(slab)
@@ -150,6 +161,8 @@ class _Writer:
                     self._transform_weights(weights, depth, mix)
             for j in k.range(across.points):
                 at = i * across.points + j
+                with k.when(start + depth == self._channels):
+                    self._prefetch_outputs(at, channel)
                 inputs = Rows(self._transformed.at(start // slab * self._points + at), slab)
                 for tile, row, height in tiles:
                     sums = self._sums.at(at) + row * width
@@ -178,26 +191,31 @@ class _Writer:
                 for point, value in enumerate(transform(self._filter[1], mixed)):
                     self._slab.at(point).store(channel * width + lane, value)
 
-    def _transform_output(self, row: Val, panel: Val, bias: Pointer) -> None:
-        k, (down, across), width = self._k, self._axes, self._width
-        batch, first = self._locate(row)
-        counts = [
-            (size - at).ceil_div(dilation).at_most(axis.outputs)
-            for size, at, dilation, axis in zip(
-                self._outputs, first, self._dilations, self._axes, strict=True
-            )
-        ]
-        channel = self._share.group * self._filters + panel * width
-        columns = (self._filters - panel * width).at_most(width)
+    def _note_outputs(self, row: Val, batch: Val, first: Sequence[Val]) -> None:
+        place = self._places + row * PLACE_WORDS
+        for axis in (0, 1):
+            left = (self._outputs[axis] - first[axis]).ceil_div(self._dilations[axis])
+            place[axis] = left.at_most(self._axes[axis].outputs)
         corner = (batch * self._outputs[0] + first[0]) * self._outputs[1] + first[1]
-        steps = self._dilations[0] * self._outputs[1], self._dilations[1]
+        place[2] = corner * self._output_step
 
-        def pixel(i: Val, j: Val) -> Val:
-            return (corner + i * steps[0] + j * steps[1]) * self._output_step
+    def _output_rows(self, row: Val) -> Iterator[tuple[Val, Val, Callable[[Val], Val]]]:
+        """A run-time loop down a tile: the position, the count across, and each one's offset."""
+        place = self._places + row * PLACE_WORDS
+        across = self._dilations[1] * self._output_step
+        down = self._dilations[0] * self._outputs[1] * self._output_step
+        for i in self._k.range(place[0]):
+            yield i, place[1], partial(fma, across, c=place[2] + i * down)
 
-        for i in k.range(counts[0]):
-            for j in k.range(counts[1]):
-                self._results.prefetch(pixel(i, j) + channel, width)
+    def _prefetch_outputs(self, point: Val, channel: Val) -> None:
+        """The product of each point fetches its part of what the panel's results will touch."""
+        for row in self._k.range(point, self._share.rows, self._points):
+            for _, count, pixel in self._output_rows(row):
+                for j in self._k.range(count):
+                    self._results.prefetch(pixel(j) + channel, self._width)
+
+    def _transform_output(self, row: Val, channel: Val, columns: Val, bias: Pointer) -> None:
+        k, (down, across), width = self._k, self._axes, self._width
         tile = k.stack(FLOAT32, down.outputs * across.outputs * width)
         for lane in k.range(0, width, k.lanes):
             sums = [
@@ -209,11 +227,9 @@ class _Writer:
             ]
             for index, value in enumerate(_transform_both(self._result, sums)):
                 tile.store(index * width + lane, value + bias.load(lane, k.lanes))
-        for i in k.range(counts[0]):
-            sums_of_row = tile + i * (across.outputs * width)
-            self._results.write_rows(
-                sums_of_row, counts[1], lambda j, i=i: pixel(i, j), channel, columns
-            )
+        for i, count, pixel in self._output_rows(row):
+            line = tile + i * (across.outputs * width)
+            self._results.write_rows(line, count, pixel, channel, columns)
 
 
 def _transform_both(matrices: Sequence[Matrix], block: Sequence[Sequence[Val]]) -> list[Val]:

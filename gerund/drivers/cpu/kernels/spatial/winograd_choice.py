@@ -20,9 +20,9 @@ from gerund.drivers.cpu.kernels.spatial.product import (
 )
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.toom_cook import MOST_POINTS, Minimal
-from gerund.drivers.cpu.kernels.spatial.winograd import DEEPEST_SLAB, WinogradProduct
+from gerund.drivers.cpu.kernels.spatial.winograd import DEEPEST_SLAB, PLACE_WORDS, WinogradProduct
 from gerund.graph import Array, DType, Shape
-from gerund.graph.dtypes import FLOAT32
+from gerund.graph.dtypes import FLOAT32, INT64
 from gerund.ops.windows import Window
 from gerund.plan.tasks import Sizes
 
@@ -62,7 +62,7 @@ def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, M
     most = MOST_POINTS if 1 in kernel else _MOST_POINTS_OF_TWO
 
     def cost(axes: Sequence[Minimal]) -> float:
-        tiles = batch * math.prod(map(_tile_count, axes, sides, dilations))
+        tiles: int = batch * math.prod(map(_tile_count, axes, sides, dilations))
         transforms = _TRANSFORM_COST * (1 / filters.channels + 1 / filters.count)
         blocks = ceil_div(tiles, _BLOCK_ROWS[0])
         return _points(axes) * (tiles * (1 + transforms) + blocks * _WEIGHT_COST)
@@ -147,9 +147,10 @@ class Winograd:
             + points * (shares.block_rows * width + LINE_FLOATS)
             + points * (shares.block_rows * slab + LINE_FLOATS) * ceil_div(filters.channels, slab)
         )
+        places = shares.block_rows * PLACE_WORDS * INT64.itemsize
         count = shares.blocks * filters.groups * shares.chunks
         phase = Phase(self._function, count, self._buffers, integers)
-        return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize)
+        return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize + places)
 
     def _slab(self, rows: int) -> int:
         """How many channels are multiplied at a time: whole vectors, in nearly equal parts."""
