@@ -52,6 +52,8 @@ class CpuDriver:
             prepared = (family.prepare(node, self._device.context) for family in families)
             if kernel := next(filter(None, prepared), None):
                 kernels[node] = kernel
+        for dtype in statistics.TYPES & {v.dtype for node in nodes for v in node.outputs if v}:
+            statistics.compile_for(self._device.context, dtype)
         return kernels
 
     def reserve(self, arena_bytes: int) -> None:
