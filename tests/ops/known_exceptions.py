@@ -21,7 +21,7 @@ EXCUSES = (
     Excuse("scan_sum", "It uses the `Scan` of opset 8.", refused=True),
     Excuse("bernoulli.*", "The expected outputs are one draw of random numbers."),
     Excuse(
-        "logsoftmax_small_log_probability_.*_expanded.*",
+        "logsoftmax_small_log_probability_.*_expanded(_ver18)?",
         "The expanded graph takes `Log` of a sum that rounds to 1, so it gives 0 where the test "
         "expects a tiny number. `LogSoftmax` itself passes.",
     ),

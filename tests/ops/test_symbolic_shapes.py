@@ -47,17 +47,21 @@ def check_claims(model, arrays):
     evaluate_graph(graph, arrays, observer=observe)
 
 
-def chosen_cases():
-    """Three cases of each operator, and of each long expansion, spread over those it has."""
+def passing_cases():
+    """All cases; only one for each operator or long expansion is part of the quick run."""
     by_kind = {}
     for name, case in CASES.items():
         if not find_excuse(name, "emulator") and not needs_reference(name):
             kind = frozenset(node.op_type for node in case.model.graph.node)
             by_kind.setdefault(name.split("_")[0] if len(kind) > 6 else kind, []).append(name)
-    return sorted({names[i] for names in by_kind.values() for i in (0, len(names) // 2, -1)})
+    return [
+        pytest.param(name, marks=() if i == len(names) // 2 else pytest.mark.models)
+        for names in by_kind.values()
+        for i, name in enumerate(names)
+    ]
 
 
-@pytest.mark.parametrize("name", chosen_cases())
+@pytest.mark.parametrize("name", passing_cases())
 def test_claims_hold_for_node_cases(name):
     for case in (CASES[name], with_constant_operands(CASES[name])):
         check_claims(case.model, as_arrays(case.data_sets[0][0]))
