@@ -29,15 +29,16 @@ class BlockingRunner:
         try:
             while True:
                 step = steps.send(value)
-                value = self._receive(*step) if isinstance(step, Receive) else step()
+                value = self._receive(step) if isinstance(step, Receive) else step()
         except StopIteration as stop:
             result: T = stop.value
             return result
         finally:
             steps.close()
 
-    def _receive(self, connection: Connection, call_id: int, timeout: float) -> Frame | None:
-        deadline = time.monotonic() + timeout
+    def _receive(self, step: Receive) -> Frame | None:
+        connection, call_id = step.connection, step.call_id
+        deadline = time.monotonic() + step.timeout
         while connection.link.unsent:
             if not _poll(connection, select.POLLOUT, deadline):
                 return None

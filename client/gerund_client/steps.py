@@ -4,8 +4,9 @@ import math
 import os
 import threading
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from gerund.errors import Code, GerundError
 from gerund.wire.address import find_socket
@@ -17,7 +18,8 @@ from gerund_client.connection import Connection
 T = TypeVar("T")
 
 
-class Receive(NamedTuple):
+@dataclass(slots=True)
+class Receive:
     """Send what is unsent, then give the call's next frame, or None after `timeout` seconds."""
 
     connection: Connection

@@ -31,7 +31,7 @@ class TrioRunner:
                 elif step.timeout == math.inf:
                     value = await self._receive(step.connection, step.call_id)
                 else:
-                    value = await self._receive_within(*step)
+                    value = await self._receive_within(step.connection, step.call_id, step.timeout)
         except StopIteration as stop:
             result: T = stop.value
             return result

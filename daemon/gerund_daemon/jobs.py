@@ -1,8 +1,9 @@
 """Inference requests on their way through the daemon, which never looks at their tensors."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TypeAlias
 
 from gerund.errors import Code, GerundError
@@ -15,6 +16,16 @@ from gerund_daemon.settings import Limits, over_limit
 Outcome: TypeAlias = tuple[Fields, Buffer] | GerundError
 
 _MAX_REQUEST_ID = 256
+_OPTIONAL: Mapping[str, type] = MappingProxyType(
+    {
+        "outputs": list,
+        "timeout": float,
+        "request_id": str,
+        "keep": dict,
+        "kept": str,
+        "output_file": int,
+    }
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -43,13 +54,16 @@ class Job:
 
     def batch_key(self) -> tuple[Hashable, int]:
         """What jobs must share to run as one, or None; and this job's rows."""
-        inputs = self.fields["inputs"]
-        firsts = {tensor["shape"][0] if tensor["shape"] else 0 for tensor in inputs.values()}
-        if "keep" in self.fields or "kept" in self.fields or len(firsts) != 1 or min(firsts) < 1:
+        inputs, outputs = self.fields["inputs"], self.fields.get("outputs")
+        try:
+            (rows,) = {tensor["shape"][0] for tensor in inputs.values()}
+            tensors = frozenset((name, t["dtype"], *t["shape"]) for name, t in inputs.items())
+        except (ValueError, TypeError, LookupError):
+            # Running alone, it gets the worker's own account of what is wrong.
             return None, 0
-        tensors = frozenset((name, t["dtype"], tuple(t["shape"])) for name, t in inputs.items())
-        outputs = self.fields.get("outputs")
-        return (tensors, None if outputs is None else tuple(outputs)), firsts.pop()
+        if "keep" in self.fields or "kept" in self.fields or type(rows) is not int or rows < 1:
+            return None, 0
+        return (tensors, None if outputs is None else tuple(outputs)), rows
 
 
 def read_job(
@@ -66,30 +80,28 @@ def read_job(
     inputs = required(request, "inputs", dict)
     size = sum(map(len, buffers))
     for name, tensor in inputs.items():
-        if type(name) is not str or type(tensor) is not dict:
-            raise GerundError(Code.INVALID_ARGUMENT, "'inputs' must map names to tensors")
-        required(tensor, "dtype", str)
-        if optional_list(tensor, "shape", int) is None:
-            raise GerundError(Code.INVALID_ARGUMENT, f"the tensor {name!r} has no shape")
-        tensor_size = required(tensor, "size", int)
+        if type(tensor) is not dict or type(tensor_size := tensor.get("size")) is not int:
+            raise GerundError(Code.INVALID_ARGUMENT, f"the input {name!r} is no tensor with a size")
         if tensor_size > limits.max_tensor_bytes:
             raise over_limit(
                 f"the bytes of {name!r} number", tensor_size, limits, "max_tensor_bytes"
             )
         if "file" in tensor:
             size += max(tensor_size, 0)
-    request_id = optional(request, "request_id", str) or default_id
-    if len(request_id) > _MAX_REQUEST_ID:
+    fields: Fields = {"op": "infer", "session": session, "request_id": default_id, "inputs": inputs}
+    if not _OPTIONAL.keys().isdisjoint(request):
+        fields.update(_optional_fields(request))
+    return Job(fields, buffers, files, size, fields.get("timeout", math.inf), reply)
+
+
+def _optional_fields(request: Fields) -> Fields:
+    given = [key for key in _OPTIONAL if request.get(key) is not None]
+    fields: Fields = {key: optional(request, key, _OPTIONAL[key]) for key in given}
+    optional_list(fields, "outputs", str)
+    if len(fields.get("request_id", "")) > _MAX_REQUEST_ID:
         raise GerundError(
             Code.INVALID_ARGUMENT, f"a request id has at most {_MAX_REQUEST_ID} characters"
         )
-    timeout = optional(request, "timeout", float)
-    if timeout is not None and not timeout >= 0:
-        raise GerundError(Code.INVALID_ARGUMENT, f"'timeout' must be 0 or more, not {timeout}")
-    fields: Fields = {"op": "infer", "session": session, "request_id": request_id, "inputs": inputs}
-    if (outputs := optional_list(request, "outputs", str)) is not None:
-        fields["outputs"] = outputs
-    for key, kind in (("keep", dict), ("kept", str), ("output_file", int)):
-        if key in request and (value := optional(request, key, kind)) is not None:
-            fields[key] = value
-    return Job(fields, buffers, files, size, math.inf if timeout is None else timeout, reply)
+    if not fields.get("timeout", 0) >= 0:
+        raise GerundError(Code.INVALID_ARGUMENT, "'timeout' must be 0 or more")
+    return fields

@@ -41,6 +41,7 @@ class Scheduler:
         # As of the worker's latest answer.
         self.plan_cache = {"plans": 0, "hits": 0, "misses": 0}
         self._name = name
+        self._batches = options.max_batch > 1
         self._budget = budget
         self._observers = observers
         self._worker: Worker | None = None
@@ -67,10 +68,11 @@ class Scheduler:
         job.arrived = job.arrived or now
         job.abort = self._abort
         self._budget.held += job.size
-        self.queue.add(job)
         if job.timeout == 0:
             self._expire(job)
-        self._dispatch(now)
+        elif self._batches or self._running or self.queue or not self._start([job], now):
+            self.queue.add(job)
+            self._dispatch(now)
         self._wake_by(job.deadline)
 
     def refuse(self, job: Job, error: GerundError) -> None:
@@ -91,7 +93,8 @@ class Scheduler:
     def answered(self, frame: Frame) -> None:
         job = self._running.pop(0)
         # The worker gets its next batch before this reply is passed on.
-        self._dispatch(trio.current_time())
+        if self.queue or self._idle_waiters:
+            self._dispatch(trio.current_time())
         if error := error_of(frame.header):
             self._finish(job, error)
             return
@@ -131,20 +134,22 @@ class Scheduler:
             if self._idle_waiters:
                 self._idle_waiters.unpark_all()
             return
-        if self._worker is None:
-            return
         batch = self.queue.next_batch(now)
         if not batch:
             self._wake_by(self.queue.due())
-            return
-        if not self._worker.run(batch, now):
-            return
-        self._running = batch
+        elif self._start(batch, now):
+            for job in batch:
+                self.queue.discard(job)
+
+    def _start(self, batch: list[Job], now: float) -> bool:
+        if self._worker is None or not self._worker.run(batch, now):
+            return False
+        self._running = list(batch)
         for job in batch:
-            self.queue.discard(job)
             job.started = now
         for observer in self._observers:
             observer.batch_started(self._name, len(batch))
+        return True
 
     def _expire(self, job: Job) -> None:
         place = "running" if job.started else "waiting for"

@@ -17,6 +17,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Admit: TypeAlias = Callable[[int], None]
 
 _PREFIX = struct.Struct("<IQ")
+_PREFIX_SIZE = _PREFIX.size
 # From here a payload gets pages of its own, which cost nothing until bytes arrive.
 _MAPPED_PAYLOAD = 8 << 20
 # The bytes that begin no msgpack map or array.
@@ -59,15 +60,12 @@ class Decoder:
         self._max_header_bytes = max_header_bytes
         self._max_nesting = max_nesting
         self._admit = admit
-        self._unparsed = bytearray()
+        self._unparsed = b""
         self._unfinished: Frame | None = None
         self._to_skip = 0
+        self.mid_frame = False
         # The part of a payload that is still to come. Read into it, then call `filled`.
         self.gap: memoryview | None = None
-
-    @property
-    def mid_frame(self) -> bool:
-        return bool(self._unparsed or self._unfinished or self._to_skip)
 
     @property
     def held_bytes(self) -> int:
@@ -78,65 +76,72 @@ class Decoder:
         self.gap = self.gap[count:]
         if self.gap:
             return []
-        frame, self._unfinished, self.gap = self._unfinished, None, None
+        frame, self._unfinished, self.gap, self.mid_frame = self._unfinished, None, None, False
         return [frame]
 
     def feed(self, data: bytes) -> list[Frame]:
-        frames = []
+        frames: list[Frame] = []
+        position = 0
+        if self.mid_frame:
+            data, position = self._resume(data, frames)
+        end = len(data)
+        while end - position >= _PREFIX_SIZE:
+            header_size, payload_size = _PREFIX.unpack_from(data, position)
+            if header_size > self._max_header_bytes:
+                raise GerundError(
+                    Code.PROTOCOL_ERROR,
+                    f"a frame's header has {header_size} bytes; "
+                    f"max_header_bytes is {self._max_header_bytes}",
+                )
+            start = position + _PREFIX_SIZE + header_size
+            if start > end:
+                break
+            frame = self._begin(data[position + _PREFIX_SIZE : start], payload_size)
+            position = start + payload_size
+            if frame.refusal:
+                self._to_skip = max(position - end, 0)
+            elif position > end:
+                frame.payload = payload = _allocate(payload_size)
+                payload[: end - start] = data[start:]
+                self._unfinished, self.gap = frame, payload[end - start :]
+                break
+            else:
+                frame.payload = bytearray(data[start:position])
+            frames.append(frame)
+        self._unparsed = data[position:]
+        self.mid_frame = position != end or bool(self._to_skip) or self.gap is not None
+        return frames
+
+    def _resume(self, data: bytes, frames: list[Frame]) -> tuple[bytes, int]:
+        """Carry on with the frame under way. Returns what to parse next, and from where."""
         if self.gap is not None:
             count = min(len(self.gap), len(data))
             self.gap[:count] = data[:count]
-            frames = self.filled(count)
-            data = data[count:]
-        self._unparsed += data
-        while self._unparsed and (frame := self._next_frame()):
-            frames.append(frame)
-        return frames
+            frames += self.filled(count)
+            return data, count
+        count = min(self._to_skip, len(data))
+        self._to_skip -= count
+        return self._unparsed + data, count
 
-    def _next_frame(self) -> Frame | None:
-        unparsed = self._unparsed
-        if self._to_skip:
-            self._skip()
-        if len(unparsed) < _PREFIX.size:
-            return None
-        header_size, payload_size = _PREFIX.unpack_from(unparsed)
-        if header_size > self._max_header_bytes:
+    def _begin(self, packed: bytes, payload_size: int) -> Frame:
+        try:
+            header = msgpack.unpackb(packed)
+        except (ValueError, TypeError) as error:
+            reason = str(error) or type(error).__name__
             raise GerundError(
-                Code.PROTOCOL_ERROR,
-                f"a frame's header has {header_size} bytes; "
-                f"max_header_bytes is {self._max_header_bytes}",
-            )
-        start = _PREFIX.size + header_size
-        if len(unparsed) < start:
-            return None
-        packed = unparsed[_PREFIX.size : start]
-        frame = Frame(_parse_header(packed))
-        del unparsed[:start]
+                Code.PROTOCOL_ERROR, f"a frame's header is not valid msgpack: {reason}"
+            ) from None
+        if type(header) is not dict:
+            raise GerundError(Code.PROTOCOL_ERROR, "a frame's header is not a map")
         try:
             # Each level takes an opening byte, so most headers need no walk.
             if self._max_nesting and len(packed.translate(None, _NOT_OPENING)) > self._max_nesting:
-                _check_nesting(frame.header, self._max_nesting)
+                _check_nesting(header, self._max_nesting)
             if payload_size and self._admit:
                 self._admit(payload_size)
         except GerundError as refusal:
-            frame.refusal = refusal.with_traceback(None)
-            self._to_skip = payload_size
-            self._skip()
-            return frame
-        if len(unparsed) >= payload_size:
-            frame.payload = unparsed[:payload_size]
-            del unparsed[:payload_size]
-            return frame
-        frame.payload = payload = _allocate(payload_size)
-        payload[: len(unparsed)] = unparsed
-        self._unfinished, self.gap = frame, payload[len(unparsed) :]
-        unparsed.clear()
-        return None
-
-    def _skip(self) -> None:
-        count = min(self._to_skip, len(self._unparsed))
-        del self._unparsed[:count]
-        self._to_skip -= count
+            return Frame(header, refusal=GerundError(refusal.code, refusal.message))
+        return Frame(header)
 
 
 def _check_nesting(fields: Fields, limit: int) -> None:
@@ -151,19 +156,6 @@ def _check_nesting(fields: Fields, limit: int) -> None:
         if not level:
             return
     raise GerundError(Code.RESOURCE_EXHAUSTED, f"a message nests deeper than max_nesting, {limit}")
-
-
-def _parse_header(packed: bytearray) -> Fields:
-    try:
-        header = msgpack.unpackb(packed)
-    except (ValueError, TypeError) as error:
-        reason = str(error) or type(error).__name__
-        raise GerundError(
-            Code.PROTOCOL_ERROR, f"a frame's header is not valid msgpack: {reason}"
-        ) from None
-    if type(header) is not dict:
-        raise GerundError(Code.PROTOCOL_ERROR, "a frame's header is not a map")
-    return header
 
 
 def _allocate(size: int) -> memoryview:

@@ -52,8 +52,17 @@ class Link:
         """Queue a frame and write what fits. `buffers` must not change while it is `unsent`."""
         size = sum(map(len, buffers))
         start = self._encode({**header, "files": len(files)} if files else header, size)
-        self.unsent.append(([start, *buffers], files))
-        self.unsent_bytes += len(start) + size
+        pieces, size = [start, *buffers], len(start) + size
+        if not (self.unsent or files) and size <= _READ_SIZE:
+            try:
+                sent = self.socket.send(b"".join(pieces), _SEND_FLAGS)
+            except BlockingIOError:
+                sent = 0
+            if sent == size:
+                return
+            pieces, size = _after(pieces, sent), size - sent
+        self.unsent.append((pieces, files))
+        self.unsent_bytes += size
         self.flush()
 
     def flush(self) -> None:
