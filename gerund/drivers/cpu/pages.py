@@ -1,6 +1,7 @@
 """Memory straight from the operating system, so that freeing it gives it back."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -12,7 +13,9 @@ HUGE_PAGE = 2 << 20
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    """numpy's C interface fixes this as an array's first field; `array.ctypes` is slow."""
+    assert isinstance(array, np.ndarray)
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def allocate(size: int) -> Array:

@@ -1,6 +1,7 @@
 """A distributed list of tasks: one native call for each stretch between host kernels."""
 
 import time
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -54,7 +55,7 @@ class CpuProgram:
         with self._device.lock:
             if self._device.closed or self._released:
                 raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
-            bases = np.array([0, self._device.arena_address, *map(address_of, slots)], np.int64)
+            bases = array("Q", [0, self._device.arena_address, *map(address_of, slots)])
             tripped: list[int] = []
             for position in self._on_host:
                 if start <= position < stop:
@@ -69,7 +70,9 @@ class CpuProgram:
             release_tasks(self._handlers)
             self._handlers, self._entries = [], []
 
-    def _replay(self, start: int, stop: int, bases: Array, seconds: Array | None) -> list[int]:
+    def _replay(
+        self, start: int, stop: int, bases: "array[int]", seconds: Array | None
+    ) -> list[int]:
         if start >= stop:
             return []
         pool = self._device.pool
@@ -78,7 +81,7 @@ class CpuProgram:
             pool.address,
             records + self._starts[start],
             records + self._starts[stop],
-            address_of(bases),
+            bases.buffer_info()[0],
             pointers,
             tripped,
             None if seconds is None else address_of(seconds),
