@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations
 
-import ml_dtypes
 import numpy as np
 from numpy.polynomial import polynomial
 
 from gerund.graph import Array, DType
-from gerund.graph.dtypes import FLOAT32, HALF_TYPES
+from gerund.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF_TYPES
 from gerund.lower.expression import CONSTANT, Term
 
 _TANH_SLOPE = math.sqrt(2 / math.pi)
@@ -73,7 +72,7 @@ def _gelu_gate(terms: Sequence[Term], gate: Term, x: int) -> str | None:
 
 def _agree(found: Array, expected: Sequence[float], dtype: DType) -> bool:
     """Whether they differ by no more than the rounding of the model's constants."""
-    tolerance = max(float(ml_dtypes.finfo(dtype).eps), 5e-6)
+    tolerance = {FLOAT16: 2**-10, BFLOAT16: 2**-7}.get(dtype, 5e-6)
     return len(found) == len(expected) and np.allclose(found, expected, rtol=tolerance, atol=0)
 
 

@@ -21,7 +21,7 @@ def derive_constants(graph: Graph) -> None:
         if _is_derivable(node):
             # A node that fails stays, and is reported by the run that reaches it.
             with contextlib.suppress(GerundError):
-                results = evaluate(node, [value and value.constant for value in node.inputs])
+                results = evaluate(node, [v.constant if v else None for v in node.inputs])
                 # So does an overflow, for the guard to name.
                 if any(map(_would_trip_guard, node.outputs, results)):
                     continue
@@ -39,7 +39,7 @@ def _would_trip_guard(value: Value | None, result: Array | None) -> bool:
 
 def _is_derivable(node: Node) -> bool:
     operator = find_operator(node)
-    if operator is None or operator.random or node.control_inputs or node.control_outputs:
+    if operator is None or not operator.pure or node.control_inputs or node.control_outputs:
         return False
     inputs = [value.constant for value in node.inputs if value]
     outputs = [value for value in node.outputs if value]

@@ -47,7 +47,8 @@ class Fuser:
         operator = find_operator(node)
         return (
             operator is not None
-            and not (operator.data_dependent or operator.random)
+            and operator.pure
+            and not operator.data_dependent
             and not (node.control_inputs or node.control_outputs)
             and self._variables.isdisjoint(node.inputs)
             and all(map(self.is_planned, needed_inputs(node)))

@@ -146,9 +146,9 @@ def _multiply(
     target: Pointer,
     target_stride: Val,
 ) -> None:
-    for row, height in row_tiles(k, rows):
-        starts = [left + (row + offset) * left_stride for offset in range(height)]
-        for column in k.range(0, columns, panel_width(k.machine)):
+    for column in k.range(0, columns, panel_width(k.machine)):
+        for row, height in row_tiles(k, rows):
+            starts = [left + (row + offset) * left_stride for offset in range(height)]
             tile = RegisterTile(k, height)
             tile.accumulate(starts, panels + column * depth, depth)
             tile.store(target + (row * target_stride + column), target_stride)
@@ -184,13 +184,11 @@ def _dot_with_rows(
 ) -> None:
     """The target is filled up to whole vectors."""
     for first in k.range(0, rows, k.lanes):
-        positions = [(first + lane).at_most(rows - 1) for lane in range(k.lanes)]
-        sums = [k.variable(k.zeros()) for _ in positions]
-        for i, lanes in k.vectors(0, length):
-            piece = vector.load(i, lanes)
-            for total, position in zip(sums, positions, strict=True):
-                row = matrix.start + position * matrix.stride
-                total.value = fma(piece, row.load(i, lanes), total.value)
+        sums = [k.variable(k.zeros()) for _ in range(k.lanes)]
+        for lane, total in enumerate(sums):
+            row = matrix.start + (first + lane).at_most(rows - 1) * matrix.stride
+            for i, lanes in k.vectors(0, length, unroll=4):
+                total.value = fma(vector.load(i, lanes), row.load(i, lanes), total.value)
         first_part, *parts = transpose([total.value for total in sums])
         target.store(first, sum(parts, first_part))
 
@@ -208,7 +206,10 @@ def _combine_rows(
     whole = length // span * span
     for first in k.range(0, whole, span):
         tile = RegisterTile(k, 1, 8)
-        tile.accumulate([weights], matrix.start + first, rows, panel_step=matrix.stride)
+        for row in k.range(rows):
+            start = matrix.start + (row * matrix.stride + first)
+            pieces = [start.load(i, k.lanes) for i in range(0, span, k.lanes)]
+            tile.update((weights + row).__getitem__, pieces)
         for _, column, total in tile.cells():
             store(first + column, total, k.lanes)
     for i, lanes in k.vectors(whole, length):

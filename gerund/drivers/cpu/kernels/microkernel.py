@@ -57,7 +57,7 @@ class Prefetch(NamedTuple):
     start: Pointer
     step: Val
     # Prefetch instructions for every `UNROLL` elements of depth.
-    count: int = 2
+    instructions: int = 2
 
 
 class RegisterTile:
@@ -90,27 +90,21 @@ class RegisterTile:
         panel: Pointer,
         depth: int | Val,
         prefetch: Prefetch | None = None,
-        *,
-        row_step: int | Val = 1,
-        panel_step: int | Val = 0,
     ) -> None:
-        """Add `rows[r][i * row_step]` times the vectors at `panel + i * panel_step`, for each i.
-
-        By default the panel is dense. It may hold float16 or bfloat16.
-        """
+        """Add the product of `rows` and a dense panel, which may hold float16 or bfloat16."""
         k = self._k
-        stride = panel_step if isinstance(panel_step, Val) else panel_step or self.vectors * k.lanes
+        stride = self.vectors * k.lanes
         rows = [Pointer.at(pinned(row.address), row.dtype) for row in rows]
 
         def step(i: Val, ahead: int) -> None:
             at = panel + i * stride + ahead * stride
             right = [at.load(vector * k.lanes, k.lanes) for vector in range(self.vectors)]
-            self.update(lambda row: (rows[row] + i * row_step)[ahead * row_step], right)
+            self.update(lambda row: (rows[row] + i)[ahead], right)
 
         whole = k.index(depth) & -UNROLL
         for i in k.range(0, whole, UNROLL):
             for ahead in range(UNROLL):
-                if prefetch and ahead % (UNROLL // prefetch.count) == 0:
+                if prefetch and ahead % (UNROLL // prefetch.instructions) == 0:
                     prefetch.start.view(np.uint8).prefetch((i + ahead) * prefetch.step, locality=2)
                 step(i, ahead)
         for i in k.range(whole, depth):
