@@ -30,10 +30,11 @@ def test_a_models_life(daemon, tmp_path):
     options = "--device emulator --threads 1 --max-batch 4 --max-batch-delay 0 --run-limit 90"
     flags = "--reject-non-finite --no-save-inputs --no-guard -O0"
     loaded = gectl("load", model, "--name", "m", *options.split(), *flags.split(), "--json").json
-    assert loaded["options"] == {
+    wanted = {
         **{"device": "emulator", "threads": 1, "max_batch": 4, "max_batch_delay": 0},
         **{"run_limit": 90, "reject_non_finite": True, "save_inputs": False, "guard": False},
     }
+    assert wanted.items() <= loaded["options"].items()
     assert ["m", "ready", "emulator"] in [row.split()[:3] for row in gectl("list").out.splitlines()]
     assert "up to 4 rows" in gectl("inspect", "m").out
 

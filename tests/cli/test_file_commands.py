@@ -30,6 +30,12 @@ def test_compile_then_run(model):
         assert (saved["y"].tolist(), saved["z"].tolist()) == ([[3, 5, 7]], [[-1, -2, -3]])
 
 
+def test_one_output_can_go_to_an_npy_file(model):
+    assert "--only" in gectl("run", model, "-i", "x.npy", "-o", "y.npy", status=2).err
+    gectl("run", model, "-i", "x.npy", "-o", "y.npy", "--only", "y")
+    assert np.load("y.npy").tolist() == [[3, 5, 7]]
+
+
 @pytest.mark.parametrize("option", [["-O0"], ["--max-rewrites", "0"]])
 def test_compile_without_rewrites(model, option):
     assert gectl("--json", "compile", model, *option).json["operators"] == 4

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Callback = TypeVar("Callback", bound=Callable[..., Any])
 
+# How long a question that needs no worker waits for a daemon that has stopped answering.
+ANSWER_SECONDS = 30
 # Off a terminal each row stays on one line, for grep.
 _UNLIMITED_WIDTH = 100_000
 

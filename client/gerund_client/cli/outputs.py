@@ -29,7 +29,7 @@ def report_outputs(
 ) -> None:
     """Print a summary of each output. The values go to `path`, or else into the JSON."""
     if path:
-        write_npz(path, outputs)
+        _save(path, outputs)
     summaries = {name: _summarise(array) for name, array in outputs.items()}
     if app.json and not path:
         for name, array in outputs.items():
@@ -54,6 +54,16 @@ def report_outputs(
         app.facts({name: _preview(array) for name, array in outputs.items()})
     saved = f"; wrote {counted(len(outputs), 'output')} to {path}" if path else ""
     app.say(f"Ran in {duration_text(seconds)}{saved}")
+
+
+def _save(path: Path, outputs: Mapping[str, Array]) -> None:
+    if path.suffix != ".npy":
+        write_npz(path, outputs)
+    elif len(outputs) == 1:
+        np.save(path, widened(*outputs.values()))
+    else:
+        names = ", ".join(map(repr, outputs))
+        raise click.UsageError(f"a .npy file holds one of {names}: choose with --only, or use .npz")
 
 
 def _summarise(array: Array) -> dict[str, Any]:

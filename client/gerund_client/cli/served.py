@@ -5,6 +5,7 @@ from typing import Any
 
 from gerund.runtime.api import TensorSpec
 from gerund_client import Client
+from gerund_client.cli.app import ANSWER_SECONDS
 
 
 def _specs(descriptions: Iterable[Mapping[str, Any]]) -> list[TensorSpec]:
@@ -17,7 +18,7 @@ def _specs(descriptions: Iterable[Mapping[str, Any]]) -> list[TensorSpec]:
 
 
 def input_specs(client: Client, name: str) -> list[TensorSpec]:
-    for model in client.list():
+    for model in client.list(timeout=ANSWER_SECONDS):
         if model.name == name and model.state == "ready":
             return _specs(model.inputs)
     # This waits for a model that is starting, and otherwise says why there is none.

@@ -2,7 +2,7 @@
 
 import time
 
-from gerund_client.cli.app import App, command
+from gerund_client.cli.app import ANSWER_SECONDS, App, command
 from gerund_client.cli.text import bytes_text, duration_text
 
 
@@ -10,7 +10,7 @@ from gerund_client.cli.text import bytes_text, duration_text
 def main(app: App) -> None:
     """List the daemon's models."""
     with app.connect() as client:
-        models = client.list()
+        models = client.list(timeout=ANSWER_SECONDS)
     app.data([model.to_wire() for model in models])
     if not models:
         app.say("No models. Load one with: gectl load MODEL.onnx")

@@ -2,7 +2,7 @@
 
 import click
 
-from gerund_client.cli.app import App, command
+from gerund_client.cli.app import ANSWER_SECONDS, App, command
 from gerund_client.cli.text import bytes_text, duration_text
 
 _COUNTERS = ("queued", "requests", "failures", "overflows", "restarts")
@@ -13,7 +13,7 @@ _COUNTERS = ("queued", "requests", "failures", "overflows", "restarts")
 def main(app: App, limits: bool) -> None:
     """Show the daemon's health, and each model's counters and last error."""
     with app.connect() as client:
-        status = client.status()
+        status = client.status(timeout=ANSWER_SECONDS)
     app.data(status)
     models = status["models"]
     app.facts(
