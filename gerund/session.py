@@ -14,8 +14,10 @@ from gerund.format import is_gem, read_gem
 from gerund.format.model import CompiledModel
 from gerund.graph import Array, Graph
 from gerund.runtime.api import LoadOptions
+from gerund.runtime.loading import load_model
 from gerund.runtime.model import LoadedModel
 from gerund.runtime.variables import Variables
+from gerund.wire.devices import parse_devices
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -33,8 +35,11 @@ class _Entry:
 class Session:
     """Graphs on one device that share their variables. Any thread may call any method."""
 
-    def __init__(self, device: str = "cpu", *, threads: int | None = None) -> None:
-        self._options = LoadOptions(device, threads)
+    def __init__(
+        self, device: str = "cpu", *, threads: int | None = None, cut: str | None = None
+    ) -> None:
+        parse_devices(device)
+        self._options = LoadOptions(device, threads, cut=cut)
         self._variables = Variables()
         self._graphs: dict[Hashable, _Entry] = {}
 
@@ -118,7 +123,7 @@ class Session:
         if entry.removed:
             raise _unknown(graph_id)
         if entry.loaded is None:
-            entry.loaded = LoadedModel(entry.compiled, self._options, self._variables)
+            entry.loaded = load_model(entry.compiled, self._options, self._variables)
         return entry.loaded
 
 

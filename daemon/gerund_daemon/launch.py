@@ -1,17 +1,21 @@
 """How a worker process is started and connected. Nothing else knows."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import trio
 
 from gerund.errors import Code, GerundError
+from gerund.wire.devices import parse_devices
 from gerund.wire.models import ModelOptions
 from gerund_daemon import systemd
 
@@ -21,12 +25,13 @@ async def launched(
     options: ModelOptions, state_dir: Path
 ) -> AsyncIterator[tuple[trio.Process, socket.socket]]:
     """A new worker and the daemon's end of its socket. Leaving kills and reaps it."""
+    # -P keeps the daemon's working folder off the import path.
+    command = [*_launcher(options.device), sys.executable, "-P", "-m", "gerund_daemon.worker"]
     try:
         ours, theirs = socket.socketpair()
         with theirs:
             process = await trio.lowlevel.open_process(
-                # -P keeps the daemon's working folder off the import path.
-                [sys.executable, "-P", "-m", "gerund_daemon.worker", str(theirs.fileno())],
+                [*command, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=_environment(state_dir),
@@ -46,8 +51,23 @@ async def launched(
             await process.wait()
 
 
+def _launcher(device: str) -> list[str]:
+    """What starts the worker as MPI ranks, each of which inherits the socket."""
+    kind, count = parse_devices(device)
+    if kind != "cpu" or count == 1:
+        return []
+    # MPICH's launcher for one machine: it opens no port, and its ranks stay in its process group.
+    search = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    mpiexec = shutil.which("mpiexec.gforker", path=search)
+    if mpiexec is None or find_spec("mpi4py") is None:
+        raise GerundError(Code.UNSUPPORTED, "several cpu devices need MPI: install gerund[mpi]")
+    return [mpiexec, "-n", str(count)]
+
+
 def _environment(state_dir: Path) -> dict[str, str]:
     environment = {key: value for key, value in os.environ.items() if key not in systemd.VARIABLES}
+    # Local ranks talk through shared memory, and so listen on no network.
+    environment |= {"UCX_TLS": "sm,self", "FI_PROVIDER": "shm"}
     if cache := os.environ.get("CACHE_DIRECTORY"):
         environment.setdefault("GERUND_CACHE_DIR", cache.split(":")[0])
     elif not os.access(os.environ.get("HOME", ""), os.W_OK):

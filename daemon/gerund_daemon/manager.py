@@ -13,6 +13,7 @@ import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
+from gerund.wire.devices import parse_devices
 from gerund.wire.models import ModelInfo, ModelOptions, check_name
 from gerund_daemon.budget import Budget
 from gerund_daemon.deployment import Deployment, Site, stored_info
@@ -164,8 +165,9 @@ class ModelManager:
             raise GerundError(Code.INVALID_MODEL, "the model's file is empty")
         if size > limits.max_model_bytes:
             raise over_limit("the model's bytes number", size, limits, "max_model_bytes")
-        if options.threads and options.threads > limits.max_threads:
-            raise over_limit("the threads asked for number", options.threads, limits, "max_threads")
+        threads = (options.threads or 1) * parse_devices(options.device)[1]
+        if threads > limits.max_threads:
+            raise over_limit("the threads asked for number", threads, limits, "max_threads")
         names = {name, *(deployment.name for deployment in self._alive)}
         if len(names) > limits.max_models:
             raise over_limit("the loaded models would number", len(names), limits, "max_models")

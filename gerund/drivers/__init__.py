@@ -2,14 +2,11 @@
 
 from gerund.drivers.contract import Driver, DriverOptions
 from gerund.errors import Code, GerundError
+from gerund.wire.devices import parse_devices
 
 
 def open_driver(device: str, options: DriverOptions) -> Driver:
-    kind, _, index = device.partition(":")
-    if kind not in ("cpu", "emulator", "cuda") or (index and not index.isdecimal()):
-        raise GerundError(
-            Code.INVALID_ARGUMENT, f"unknown device {device!r}: choose cpu or emulator"
-        )
+    kind, _ = parse_devices(device)
     if options.threads is not None and options.threads < 1:
         raise GerundError(
             Code.INVALID_ARGUMENT, f"threads must be at least 1, got {options.threads}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from gerund.drivers.collectives.group import Group
 from gerund.errors import GerundError
 from gerund.graph import Array, Node
 from gerund.lower.target import Target
@@ -16,6 +17,8 @@ class DriverOptions:
     threads: int | None = None
     # Whether tasks note non-finite values.
     guard: bool = True
+    # The model's ranks, for collective tasks.
+    group: Group | None = None
 
 
 class TaskFault(GerundError):

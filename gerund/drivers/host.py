@@ -16,7 +16,7 @@ from gerund.plan.tasks import ARENA, Buffer, NodeTask
 def buffer_bytes(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
     """The buffer's memory as uint8, which is also the type of `arena`."""
     if buffer.data is not None:
-        memory = buffer.data
+        memory = np.ascontiguousarray(buffer.data)
     else:
         memory = arena if buffer.slot == ARENA else slots[buffer.slot]
     return memory.reshape(-1).view(np.uint8)[buffer.offset : buffer.offset + buffer.nbytes]
@@ -24,6 +24,8 @@ def buffer_bytes(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
 
 def buffer_array(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
     """A view of the buffer's memory with its logical shape."""
+    if buffer.data is not None and buffer.layout is None:
+        return buffer.data
     elements = buffer_bytes(buffer, arena, slots).view(buffer.dtype)
     return to_logical(elements, buffer.shape, buffer.layout)
 

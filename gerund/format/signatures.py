@@ -89,10 +89,22 @@ def _own(op_type: str, inputs: list[Formal], attributes: dict[str, str]) -> Sign
     return Signature(1, ("", op_type), counts, (1, 1), inputs, attributes, required)
 
 
+_COLLECTIVE_ATTRIBUTES = MappingProxyType(
+    dict.fromkeys(("axis", "root", "source", "destination", "rank_count", "element_type"), "int")
+    | {"secondary_streams": "int", "reduction": "string", "private_def": "tensor"}
+)
+
 # What the graph builder has beyond ONNX.
 _OWN = (
     _own("Variable", [], {"variable": "string", "initial": "tensor"}),
     _own("Assign", [Formal("variable", "T"), Formal("value", "T")], {}),
+    _own(
+        "AllGather", [Formal("input"), Formal("parts", optional=True)], dict(_COLLECTIVE_ATTRIBUTES)
+    ),
+    *(
+        _own(name, [Formal("input")], dict(_COLLECTIVE_ATTRIBUTES))
+        for name in ("AllReduce", "Broadcast", "ReduceScatter", "Reduce", "Send", "Receive")
+    ),
     _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
     *(
         _own(name, [Formal("input")], {})

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from gerund.errors import Code, GerundError
 from gerund.graph.dims import Dim, Symbol
 from gerund.graph.dtypes import ONNX_NUMBERS, Array, DType
+from gerund.graph.effects import DEVICE_INDEX
 from gerund.graph.ir import NEWEST_OPSET, Graph, Node, Value
 
 # A value of this builder, an array or numpy scalar to become a constant, or None to leave one out.
@@ -103,6 +104,10 @@ class GraphBuilder:
         settings = {"variable": name, "initial": _frozen(initial, dtype)}
         self._declared[name] = self.node("Variable", (), settings, name=name).output
         return self._declared[name]
+
+    def device_index(self) -> Value:
+        """The rank on which the graph runs, as an int64 vector of one element."""
+        return self._declared.get(DEVICE_INDEX) or self.variable(DEVICE_INDEX, [0], np.int64)
 
     def assign(self, variable: Value, value: Operand, *, name: str | None = None) -> Value:
         """Overwrite a variable. The result is that same variable."""
@@ -203,6 +208,8 @@ def _setting(key: str, setting: Any) -> Any:
             return int(setting)
         case float() | str():
             return setting
+        case bytes():
+            return _frozen(np.frombuffer(setting, np.uint8), None)
         case Graph():
             return setting.copy()
         case np.ndarray():

@@ -37,12 +37,16 @@ class Symbol:
         return Symbol.named(_UNKNOWN_MARK + secrets.token_hex(8))
 
     @property
+    def factor(self) -> str | None:
+        """The one factor that this symbol is; None for an expression."""
+        (factors, coefficient), *others = self._terms.items()
+        return None if others or coefficient != 1 or len(factors) != 1 else factors[0]
+
+    @property
     def name(self) -> str | None:
         """The name given to `named`; None for an unknown size or an expression."""
-        (factors, coefficient), *others = self._terms.items()
-        if others or coefficient != 1 or len(factors) != 1 or _UNKNOWN_MARK in factors[0]:
-            return None
-        return factors[0]
+        factor = self.factor
+        return None if factor is None or _UNKNOWN_MARK in factor else factor
 
     @property
     def is_nonnegative(self) -> bool:

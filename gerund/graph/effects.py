@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 from gerund.graph.ir import Node, Value
 
+# The variable that holds the index of the device, or rank, on which a graph runs.
+DEVICE_INDEX = "gerund.device_index"
+
 
 def variable_names(nodes: Iterable[Node]) -> dict[Value, str]:
     """The variable that each output of a Variable or Assign is; the nodes are in order."""

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from gerund.graph import Array, DType, Value
+from gerund.ops.collectives import is_collective
 from gerund.plan.memory import Lifetime, assign_offsets
 from gerund.plan.segments import Segment
 from gerund.plan.steps import Binder, Block, Step, Tensor, Walk
@@ -15,6 +16,7 @@ from gerund.plan.tasks import (
     ARENA,
     CONSTANT,
     Buffer,
+    CollectiveTask,
     CopyTask,
     EventRecord,
     EventWait,
@@ -94,6 +96,8 @@ def _task(
     outputs = tuple([tensor and buffers[tensor.value] for tensor in step.outputs])
     if step.copies:
         return CopyTask(node.name, stream, cast(Buffer, inputs[0]), cast(Buffer, outputs[0]))
+    if is_collective(node):
+        return CollectiveTask(node.name, stream, node, inputs, outputs)
     if step.launch is None:
         return HostTask(node.name, stream, node, inputs, outputs)
     space = scratch and Buffer(

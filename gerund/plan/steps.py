@@ -11,6 +11,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array, Node, Value, format_shape
 from gerund.lower.planned import READS_ONLY_SHAPE
 from gerund.ops import Operand, evaluate, find_operator, output_shapes
+from gerund.ops.collectives import is_collective
 from gerund.plan.layouts import lies_row_major, to_physical
 from gerund.plan.segments import Segment
 from gerund.plan.tasks import ARENA, CONSTANT, Kernel, Launch, Sizes
@@ -148,7 +149,8 @@ class Walk:
         else:
             pairs = zip(node.outputs, shapes, strict=True)
             outputs = [value and self._new(value, cast(Sizes, shape)) for value, shape in pairs]
-            if not _all_empty(shapes):
+            # The other ranks wait for this one even if it has nothing to give.
+            if not _all_empty(shapes) or is_collective(node):
                 self._add(Step(node, inputs, outputs, after, launch))
 
     def _after(self, nodes: list[Node]) -> set[int]:
@@ -175,7 +177,8 @@ class Walk:
         return tensor
 
     def _constant(self, value: Value, data: Array | None = None) -> Tensor:
-        data = to_physical(cast(Array, value.constant) if data is None else data, None)
+        # A rank's part of a weight stays strided: its kernel reads only a packed copy.
+        data = cast(Array, value.constant) if data is None else to_physical(data, None)
         block = Block(value.name, data.nbytes, CONSTANT)
         tensor = self.tensors[value] = Tensor(value, data.shape, block, data)
         return tensor

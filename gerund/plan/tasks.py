@@ -19,7 +19,7 @@ Sizes: TypeAlias = tuple[int, ...]
 class Buffer(NamedTuple):
     """A dense tensor in memory: `shape` is logical and `layout` orders its axes.
 
-    `slot` is `ARENA` (at `offset`, a multiple of `ALIGNMENT`), `CONSTANT` (the row-major `data`)
+    `slot` is `ARENA` (at `offset`, a multiple of `ALIGNMENT`), `CONSTANT` (`data`, in any strides)
     or the index of an array that is bound at each launch. Only the arena is aligned beyond the
     element size, and nothing is padded: a kernel must not touch a byte past the end.
     """
@@ -101,6 +101,13 @@ class HostTask(NodeTask):
     """Runs the node's numpy kernel."""
 
     kind = "host"
+
+
+@dataclass(frozen=True, slots=True)
+class CollectiveTask(NodeTask):
+    """Moves tensors between ranks, as the node's type and attributes say."""
+
+    kind = "collective"
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,8 @@ class LoadOptions:
     guard: bool = True
     # Bounds the arena, and each tensor outside it. None is the machine's memory.
     memory_limit: int | None = None
+    # With several devices: "batch", "height" or "weights". None picks by an estimate.
+    cut: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from gerund.drivers import open_driver
+from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import DriverOptions
 from gerund.graph import Array, Node, Value
 from gerund.ops import find_operator
@@ -16,13 +17,15 @@ from gerund.runtime.cache import PlanCache, ReadyPlan
 
 
 class Device:
-    def __init__(self, options: LoadOptions) -> None:
-        self.driver = open_driver(options.device, DriverOptions(options.threads, options.guard))
+    def __init__(self, options: LoadOptions, group: Group) -> None:
+        settings = DriverOptions(options.threads, options.guard, group)
+        self.driver = open_driver(options.device, settings)
         self.guard = options.guard
         self.kernels: dict[Node, Kernel] = {}
         self.plans = PlanCache()
         self.arena_bytes = 0
         limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        self.memory_limit = limit
         self._binder = Binder(self.kernels, limit)
 
     def prepare(self, segments: Iterable[Segment]) -> None:

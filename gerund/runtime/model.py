@@ -8,9 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from gerund.drivers.collectives.group import Group
+from gerund.drivers.collectives.threads import connect_threads
 from gerund.errors import Code, GerundError
 from gerund.format.model import CompiledModel
 from gerund.graph import Array, DType, Symbol, is_static
+from gerund.lower.cut.deploy import bound_to_rank
+from gerund.lower.cut.rows import check_rows_independent
 from gerund.plan.segments import Segment
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate, LoadOptions, RunResult
@@ -31,11 +35,16 @@ from gerund.runtime.variables import Variables
 class LoadedModel:
     """Owns a driver, its kernels and one arena. Runs from several threads take turns."""
 
+    rank = 0
+    # The rank on which the last run first tripped the guard or faulted.
+    troubled_rank = 0
+
     def __init__(
         self,
         compiled: CompiledModel,
         options: LoadOptions | None = None,
         variables: Variables | None = None,
+        group: Group | None = None,
     ) -> None:
         self.compiled = compiled
         self.options = options or LoadOptions()
@@ -43,16 +52,18 @@ class LoadedModel:
         self.inputs, self.outputs = input_specs(compiled.graph), output_specs(compiled.graph)
         self._lock = threading.Lock()
         self._closed = False
-        self.device = Device(self.options)
+        self.device = Device(self.options, group or Group(*connect_threads(1)))
         try:
             self._load()
         except BaseException:
-            self.close()
+            self.device.close()
             raise
 
     def _load(self) -> None:
         graph = self.compiled.graph
-        self.runner = GraphRunner(graph, self.device, fuse=self.compiled.optimisation > 0)
+        self.runner = GraphRunner(
+            bound_to_rank(graph, self.rank), self.device, fuse=self.compiled.optimisation > 0
+        )
         runners = self.runner.family()
         self.device.prepare(s for r in runners for s in r.stages if isinstance(s, Segment))
         fixed = all(is_static(value.shape) for value in graph.inputs)
@@ -95,6 +106,13 @@ class LoadedModel:
             except MemoryError as error:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
         return RunResult(results, run.seed, list(dict.fromkeys(run.tripped)))
+
+    def follow(self) -> None:
+        """On a rank other than 0: do as rank 0 says, until it closes the model."""
+
+    def check_batchable(self) -> None:
+        """Raises unless axis 0 of every input and output is made of independent rows."""
+        check_rows_independent(self.compiled.graph)
 
     def snapshot_variables(self) -> dict[str, Array]:
         """Copies of the variables that this model uses, for a replay."""

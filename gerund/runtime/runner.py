@@ -62,7 +62,7 @@ class GraphRunner:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         for node in self.variables:
             arrays[node.output] = run.variables[node.attrs["variable"]]
-        probe = run.probe and run.probe.enter(self, arrays, run)
+        probe = run.probe.enter(self, arrays, run) if run.probe else None
         for stage, finished in zip(self.stages, self._finished, strict=True):
             if isinstance(stage, Segment):
                 self._run_segment(stage, arrays, run, places or {}, probe)
@@ -108,7 +108,7 @@ class GraphRunner:
             arrays[value] = to_logical(dense, buffer.shape, buffer.layout)
 
     def _run_node(self, node: Node, arrays: dict[Value, Array], run: Run) -> None:
-        inputs = [value and arrays.get(value, value.constant) for value in node.inputs]
+        inputs = [arrays.get(v, v.constant) if v else None for v in node.inputs]
         if self.variables:
             # The results may be views of the inputs, which a later Assign would change.
             inputs = [None if array is None else array.copy() for array in inputs]

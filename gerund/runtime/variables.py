@@ -12,6 +12,11 @@ class Variables:
         self.arrays: dict[str, Array] = {}
         # Held for the whole run of a graph that uses variables.
         self.lock = threading.Lock()
+        self._other_ranks: dict[int, Variables] = {}
+
+    def of_rank(self, rank: int) -> "Variables":
+        """The copies that another rank in this process keeps."""
+        return self._other_ranks.setdefault(rank, Variables())
 
     def declare(self, initial: Mapping[str, Array]) -> None:
         """Create those that are new. If one clashes with an earlier type, create none."""

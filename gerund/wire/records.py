@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
@@ -21,7 +23,7 @@ INPUT, VARIABLE = "Input", "Variable"
 NO_TASK = -1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Stats:
     """Over the finite elements. With none, `min`, `max` and `mean` are NaN."""
 
@@ -73,7 +75,11 @@ class Record:
     dtype: str = ""
     task_id: int = NO_TASK
     stream_id: int = NO_TASK
+    # With several devices, rank 0 reports every tensor, and an overflow has the rank that met it.
     rank: int = 0
+    # A tensor that was cut: along which axis, and each rank's size there.
+    cut_axis: int | None = None
+    parts: tuple[int, ...] = ()
     # The pass through each enclosing Loop or Scan, outermost first.
     iteration: tuple[int, ...] = ()
     recomputed: bool = False
@@ -101,7 +107,8 @@ class Record:
         """The fields that this kind of record has, without arrays, as data for strict JSON."""
         data = {name: getattr(self, name) for name in (*_ENVELOPE, *_FIELDS.get(self.kind, ()))}
         if self.stats:
-            data["stats"] = {key: _spelled(v) for key, v in _stats_data(self.stats).items()}
+            pairs = zip(_STATS, _stats_values(self.stats), strict=True)
+            data["stats"] = {key: _spelled(value) for key, value in pairs if value is not None}
         if self.inputs:
             data["inputs"] = [record.to_data() for record in self.inputs]
         if self.tasks:
@@ -109,23 +116,26 @@ class Record:
         return {"kind": self.kind, **data}
 
 
-_ENVELOPE = ("model", "step", "time", "request_ids")
+# What the records of a step share, in the order of `Record`.
+_ENVELOPE = MappingProxyType({"model": "", "step": 0, "time": 0.0, "request_ids": ()})
 _TENSOR = (
     "op_name", "op_type", "tensor_name", "io", "index", "shape", "dtype", "task_id", "stream_id",
-    "rank", "iteration", "recomputed", "masked",
+    "rank", "cut_axis", "parts", "iteration", "recomputed", "masked",
 )  # fmt: skip
-_FIELDS: Mapping[str, Sequence[str]] = {
-    "tensor": _TENSOR,
-    "overflow": (*_TENSOR, "cause", "message"),
-    "step_end": ("seconds",),
-    "gap": ("dropped", "dropped_steps", "exact", "message"),
-}
-_SCALARS = frozenset(f.name for f in fields(Record)) - {"stats", "array", "inputs", "tasks"}
+_FIELDS: Mapping[str, Sequence[str]] = MappingProxyType(
+    {
+        "tensor": ("kind", *_TENSOR),
+        "overflow": ("kind", *_TENSOR, "cause", "message"),
+        "step_end": ("kind", "seconds"),
+        "gap": ("kind", "dropped", "dropped_steps", "exact", "message"),
+    }
+)
+# Records come by the thousand each second, so what can be is looked up once.
+_GETTERS = MappingProxyType({kind: attrgetter(*names) for kind, names in _FIELDS.items()})
+_DEFAULTS = MappingProxyType({kind: get(Record("")) for kind, get in _GETTERS.items()})
+_KNOWN = frozenset(name for names in _FIELDS.values() for name in names)
 _STATS = tuple(f.name for f in fields(Stats))
-
-
-def _stats_data(stats: Stats) -> dict[str, Any]:
-    return {name: value for name in _STATS if (value := getattr(stats, name)) is not None}
+_stats_values = attrgetter(*_STATS)
 
 
 def _spelled(value: object) -> object:
@@ -146,41 +156,45 @@ class Payload:
 def pack_record(record: Record, *, arrays: bool) -> tuple[bytes, list[Buffer]]:
     """The record without its envelope, and the bytes of its arrays in order."""
     blobs: list[Buffer] = []
-
-    def encode(record: Record) -> dict[str, Any]:
-        data = {name: getattr(record, name) for name in _FIELDS[record.kind]}
-        data["kind"] = record.kind
-        if record.stats:
-            data["stats"] = _stats_data(record.stats)
-        if arrays and record.array is not None:
-            blobs.append(record.array.ravel().view("uint8").data)
-            data["size"] = record.array.nbytes
-        if record.inputs:
-            data["inputs"] = [encode(operand) for operand in record.inputs]
-        if record.tasks:
-            data["tasks"] = [task._asdict() for task in record.tasks]
-        return data
-
-    return msgpack.packb(encode(record)), blobs
+    return msgpack.packb(_encode(record, blobs if arrays else None)), blobs
 
 
-def unpack_record(packed: bytes, payload: Payload | None, envelope: Mapping[str, Any]) -> Record:
-    """Takes the record's arrays from `payload`, or with None leaves them out."""
-    shared = {name: envelope[name] for name in _ENVELOPE if name in envelope}
+def _encode(record: Record, blobs: list[Buffer] | None) -> dict[str, Any]:
+    kind = record.kind
+    columns = zip(_FIELDS[kind], _GETTERS[kind](record), _DEFAULTS[kind], strict=True)
+    data = {name: value for name, value, default in columns if value != default}
+    if record.stats:
+        data["stats"] = _stats_values(record.stats)
+    if blobs is not None and record.array is not None:
+        blobs.append(record.array.ravel().view("uint8").data)
+        data["size"] = record.array.nbytes
+    if record.inputs:
+        data["inputs"] = [_encode(operand, blobs) for operand in record.inputs]
+    if record.tasks:
+        data["tasks"] = [task._asdict() for task in record.tasks]
+    return data
+
+
+def unpack_records(
+    packed: Iterable[bytes], payload: Payload | None, envelope: Mapping[str, Any]
+) -> list[Record]:
+    """Takes the records' arrays from `payload`, or with None leaves them out."""
+    shared = [envelope.get(name, default) for name, default in _ENVELOPE.items()]
 
     def decode(data: dict[str, Any]) -> Record:
-        record = Record(**{key: data[key] for key in data.keys() & _SCALARS} | shared)
-        if stats := data.get("stats"):
-            record.stats = Stats(*map(stats.get, _STATS))
-        if payload and "size" in data:
-            record.array = _array(payload.take(data["size"]), record.dtype, record.shape)
-        if "inputs" in data:
-            record.inputs = tuple(map(decode, data["inputs"]))
-        if "tasks" in data:
-            record.tasks = [TaskTime(*map(task.get, TaskTime._fields)) for task in data["tasks"]]
+        rest = {key: data.pop(key) for key in data.keys() - _KNOWN}
+        record = Record(data.pop("kind"), *shared, **data)
+        if "stats" in rest:
+            record.stats = Stats(*rest["stats"][: len(_STATS)])
+        if payload and "size" in rest:
+            record.array = _array(payload.take(rest["size"]), record.dtype, record.shape)
+        if "inputs" in rest:
+            record.inputs = tuple(map(decode, rest["inputs"]))
+        if "tasks" in rest:
+            record.tasks = [TaskTime(*map(task.get, TaskTime._fields)) for task in rest["tasks"]]
         return record
 
-    return decode(msgpack.unpackb(packed, use_list=False))
+    return [decode(msgpack.unpackb(item, use_list=False)) for item in packed]
 
 
 def _array(blob: memoryview, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -86,10 +86,8 @@ def test_ids_are_checked():
 
 
 def test_an_unknown_device_is_named():
-    with gerund.Session("tpu") as session:
-        session.add_graph(1, parse(NEGATE))
-        with pytest.raises(gerund.GerundError, match="unknown device 'tpu'"):
-            session.build_graph(1)
+    with pytest.raises(gerund.GerundError, match="unknown device 'tpu'"):
+        gerund.Session("tpu")
 
 
 async def test_removing_a_running_graph_waits_for_the_run(monkeypatch):

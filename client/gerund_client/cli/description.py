@@ -43,6 +43,8 @@ def show_nodes(app: App, nodes: Sequence[Data]) -> None:
 
 
 def show_plan(app: App, plan: Data, prefix: str = "") -> None:
+    if "devices" in plan:
+        _show_devices(app, plan["devices"])
     for number, segment in enumerate(plan["segments"], start=1):
         title = f"Segment {prefix}{number}"
         app.say()
@@ -56,6 +58,22 @@ def show_plan(app: App, plan: Data, prefix: str = "") -> None:
             app.say(f"{title}: {node}, whose result's shape depends on data", bold=True)
             for branch, subgraph in enumerate(segment["subgraphs"], start=1):
                 show_plan(app, subgraph, f"{prefix}{number}.{branch}.")
+
+
+def _show_devices(app: App, devices: Sequence[Data]) -> None:
+    rows = [
+        (
+            device["rank"],
+            device["threads"],
+            bytes_text(device["weight_bytes"]),
+            bytes_text(device["arena_bytes"]),
+            ", ".join(f"{count} {kind}" for kind, count in device["collectives"].items()),
+        )
+        for device in devices
+    ]
+    app.say()
+    app.table(("Rank", "Threads", "Weights", "Arena", "Collectives"), rows)
+    app.say("The tasks below are rank 0's.")
 
 
 def _show_segment(app: App, title: str, segment: Data) -> None:

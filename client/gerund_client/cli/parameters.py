@@ -85,7 +85,12 @@ device_option = click.option(
     shell_complete=lambda _ctx, _parameter, start: [
         name for name in ("cpu", "emulator", "cuda") if name.startswith(start)
     ],
-    help="cpu, emulator or cuda.",
+    help="cpu, emulator or cuda, or several of a kind: cpu:0,cpu:1.",
+)
+cut_option = click.option(
+    "--cut",
+    type=click.Choice(["batch", "height", "weights"]),
+    help="How to spread the model over several devices.  [default: by an estimate]",
 )
 threads_option = click.option(
     "--threads",

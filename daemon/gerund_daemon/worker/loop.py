@@ -3,19 +3,24 @@
 import gc
 import os
 import socket
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
+from typing import NoReturn
 
 from gerund.errors import Code, GerundError
 from gerund.format import CompiledModel, read_gem
 from gerund.runtime.api import LoadOptions
+from gerund.runtime.loading import load_model, mpi_size, threads_per_rank
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
+from gerund.wire.devices import parse_devices
 from gerund.wire.link import Link
 from gerund.wire.messages import failure
 from gerund.wire.models import ModelOptions
+from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debugging import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
 from gerund_daemon.worker.inference import Inference
@@ -23,6 +28,8 @@ from gerund_daemon.worker.warm_up import warm_up
 
 
 def serve(sock: socket.socket) -> None:
+    if mpi_size() > 1 and ranks.own_rank():
+        _follow()
     link = Link(sock)
     frames = _frames(link)
     installed = version("gerund")
@@ -30,6 +37,8 @@ def serve(sock: socket.socket) -> None:
         request = next(frames).header
         try:
             _check_version(request["version"], installed)
+            if mpi_size() > 1:
+                ranks.share_request(request)
             worker = _Worker(link, request)
         except Exception as error:
             link.send(failure(request["id"], as_gerund_error(error)))
@@ -39,6 +48,19 @@ def serve(sock: socket.socket) -> None:
         else:
             link.send({"id": request["id"], "result": worker.signature})
             worker.serve(frames)
+
+
+def _follow() -> NoReturn:
+    request = ranks.share_request(None)
+    try:
+        model = _load(request)
+    except GerundError:
+        # Rank 0 tells the daemon why, and the daemon ends us.
+        threading.Event().wait()
+    else:
+        model.follow()
+    # Leaving without MPI's farewell makes mpiexec end the other ranks, so the daemon restarts all.
+    os._exit(1)
 
 
 def _frames(link: Link) -> Iterator[Frame]:
@@ -60,9 +82,9 @@ def _check_version(daemon: str, installed: str) -> None:
 class _Worker:
     def __init__(self, link: Link, request: Fields) -> None:
         options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
-        compiled = _read_model(request["path"])
         self._link = link
-        self._model = model = LoadedModel(compiled, _load_options(options, limits))
+        self._model = model = _load(request)
+        compiled = model.compiled
         if options.max_batch > 1:
             model.check_batchable()
         warm_up(model, compiled)
@@ -123,6 +145,15 @@ class _Worker:
         return described
 
 
+def _load(request: Fields) -> LoadedModel:
+    options = _load_options(ModelOptions.from_wire(request["options"]), request["limits"])
+    if (count := mpi_size()) > 1:
+        # Counted before this rank is held to its share of the CPUs.
+        options = replace(options, threads=options.threads or threads_per_rank(count))
+        ranks.keep_to_own_cpus(ranks.own_rank(), count)
+    return load_model(_read_model(request["path"]), options)
+
+
 def _read_model(path: str) -> CompiledModel:
     try:
         return read_gem(path)
@@ -135,10 +166,11 @@ def _read_model(path: str) -> CompiledModel:
 def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
     threads = options.threads
     if threads is None and len(os.sched_getaffinity(0)) > limits["max_threads"]:
-        threads = limits["max_threads"]
+        threads = max(1, limits["max_threads"] // parse_devices(options.device)[1])
     return LoadOptions(
         device=options.device,
         threads=threads,
         guard=options.guard,
+        cut=options.cut,
         memory_limit=limits["max_arena_bytes"],
     )

@@ -7,6 +7,7 @@ from gerund.graph import Node
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import find_operator
+from gerund.ops.collectives import is_collective
 
 
 def _remove(rewriter: Rewriter, node: Node) -> bool:
@@ -17,7 +18,9 @@ def _remove(rewriter: Rewriter, node: Node) -> bool:
 
 
 def _may_have_effects(node: Node) -> bool:
-    return kind(node) == "Assign" or (node.op_type == "FrameworkOp" and not find_operator(node))
+    if kind(node) == "Assign" or is_collective(node):
+        return True
+    return node.op_type == "FrameworkOp" and not find_operator(node)
 
 
 DEAD_CODE = Pass("dead_code", lambda rewriter: partial(_remove, rewriter))

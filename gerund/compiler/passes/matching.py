@@ -13,7 +13,7 @@ def kind(node: Node | None) -> str | None:
 def is_pure(node: Node) -> bool:
     """Whether the same inputs are known to give the same outputs, and nothing else happens."""
     operator = find_operator(node)
-    return operator is not None and not operator.random and kind(node) not in ("Variable", "Assign")
+    return operator is not None and operator.pure
 
 
 def is_used(rewriter: Rewriter, value: Value | None) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gerund.drivers.contract import DriverOptions, TaskFault
 from gerund.drivers.emulator.checker import AccessChecker
-from gerund.drivers.emulator.handlers import HANDLERS, Run
+from gerund.drivers.emulator.handlers import Run, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.errors import Code
 from gerund.graph import Array, Node
@@ -24,6 +24,7 @@ class EmulatorDriver:
 
     def __init__(self, options: DriverOptions) -> None:
         self.guard = options.guard
+        self.handlers = handler_factory(options.group, self.streams)
         self.arena: Array = np.empty(0, np.uint8)
 
     def supports(self, node: Node) -> bool:
@@ -46,7 +47,7 @@ class EmulatorDriver:
 class EmulatorProgram:
     def __init__(self, driver: EmulatorDriver, tasks: Sequence[Task]) -> None:
         self._driver = driver
-        self._handlers = distribute_tasks(tasks, HANDLERS)
+        self._handlers = distribute_tasks(tasks, driver.handlers)
         self._checker = AccessChecker()
 
     def launch(

@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from gerund.drivers.collectives.group import Group
+from gerund.drivers.collectives.task import Collective
 from gerund.drivers.emulator.checker import AccessChecker
 from gerund.drivers.handlers import TaskHandler
 from gerund.drivers.host import buffer_array, buffer_bytes, run_host_task
 from gerund.graph import Array
-from gerund.plan.tasks import CopyTask, EventRecord, EventWait, HostTask, StatisticsTask, Task
+from gerund.plan.tasks import (
+    CollectiveTask,
+    CopyTask,
+    EventRecord,
+    EventWait,
+    HostTask,
+    StatisticsTask,
+    Task,
+)
 
 T = TypeVar("T", bound=Task)
 
@@ -78,12 +88,24 @@ class _Wait(Handler[EventWait]):
         run.checker.wait(self.task.stream, self.task.event)
 
 
-HANDLERS: Mapping[type[Task], Callable[[Any], Handler[Any]]] = MappingProxyType(
-    {
+class _Collective(Handler[CollectiveTask]):
+    def __init__(self, group: Group | None, stream_count: int, task: CollectiveTask) -> None:
+        super().__init__(task)
+        self._collective = Collective(task, group, stream_count)
+
+    def execute(self, run: Run, position: int) -> None:
+        if self._collective.run(position, run.arena, run.slots) and run.guard:
+            run.tripped.append(position)
+
+
+def handler_factory(
+    group: Group | None, stream_count: int
+) -> Mapping[type[Task], Callable[[Any], Handler[Any]]]:
+    return {
+        CollectiveTask: partial(_Collective, group, stream_count),
         HostTask: _Host,
         CopyTask: _Copy,
         StatisticsTask: _Statistics,
         EventRecord: _Record,
         EventWait: _Wait,
     }
-)

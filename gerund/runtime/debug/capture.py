@@ -29,11 +29,12 @@ class Recorder:
 
     def __init__(
         self,
-        needs: Mapping[GraphRunner, tuple[Scope, Needs]],
+        needs: Mapping[GraphRunner, tuple[Scope | None, Needs]],
         programs: TappedPrograms,
         finished: Callable[[Frame], None],
+        most_bytes: float = math.inf,
     ) -> None:
-        self.programs, self.finished = programs, finished
+        self.programs, self.finished, self.most_bytes = programs, finished, most_bytes
         self.started = time.monotonic()
         # Task ids count on through segments and iterations.
         self.task_count = 0
@@ -41,6 +42,9 @@ class Recorder:
         # The calls that have not ended, outermost first.
         self.open: list[Frame] = []
         self._needs = needs
+
+    def needs_of(self, runner: GraphRunner) -> Needs:
+        return self._needs[runner][1] if runner in self._needs else Needs()
 
     def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> Frame:
         scope, needs = self._needs.get(runner) or (None, Needs())
@@ -59,7 +63,11 @@ class Frame:
         self.arrays: dict[Value, Array] = {}
         self.statistics: dict[Value, Stats] = {}
         self.scratch: dict[str, Array] = {}
+        # For values put together from several ranks: the axis, and each rank's size along it.
+        self.cuts: dict[Value, tuple[int, tuple[int, ...]]] = {}
         self.nbytes = 0
+        # False if the copies would have taken too much memory, so that the call ran untapped.
+        self.is_whole = True
         self.plans: list[Plan] = []
         self._recorder, self._needs = recorder, needs
         self._places: list[tuple[int, Mapping[str, tuple[int, int]]]] = []
@@ -90,6 +98,9 @@ class Frame:
         if not (needs.statistics or needs.copies or needs.scratch or needs.timing):
             return ready.program.launch(slots, self.run.seed)
         program = recorder.programs.get(segment, ready, needs)
+        if self.nbytes + program.copy_bytes > recorder.most_bytes:
+            self.is_whole = False
+            return ready.program.launch(slots, self.run.seed)
         self._places.append((first_id, program.places))
         for value in program.unwritten:
             buffer = plan.buffers[value]

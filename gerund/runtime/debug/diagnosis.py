@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from gerund.drivers.guard import is_alarming
@@ -67,12 +67,17 @@ def diagnose(watchlist: Watchlist, incident: Incident) -> Record:
         return bad_source(
             kind, name, (incident.inputs if kind == INPUT else incident.variables)[name]
         )
+    rank = watchlist.model.troubled_rank
+    return replace(_search(watchlist, incident), rank=rank)
+
+
+def _search(watchlist: Watchlist, incident: Incident) -> Record:
     scope, suspects = _suspects(watchlist, incident)
     frame = None
     for _ in range(_MOST_REPLAYS):
         nodes, stored = scope.ancestry(suspects)
         if not incident.fault:
-            stored.update(v for node in suspects for v in node.outputs if v in scope.twins)  # type: ignore[misc]
+            stored.update(v for node in suspects for v in node.outputs if v in scope.twins)
         frame = _capture(watchlist, incident, scope, Needs(copies={scope.twins[v] for v in stored}))
         if frame is None:
             break
@@ -209,7 +214,7 @@ class _Search:
         """Back through a fusion, to the step at which the numbers left the type's range."""
         while True:
             for operand in self._scope.operands(node):
-                held = operand and self._replay.hidden.get(operand)
+                held = self._replay.hidden.get(operand) if operand else None
                 if operand and held is not None and is_too_large(held, operand):
                     node, value, wide = cast(Node, operand.producer), operand, held
                     break

@@ -2,19 +2,23 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from gerund.errors import GerundError
 from gerund.graph import Array, DType, Node, Value
-from gerund.graph.dtypes import HALF_TYPES
+from gerund.graph.dtypes import HALF_TYPES, ONNX_NUMBERS
 from gerund.ops import evaluate
 from gerund.runtime.debug.capture import Frame
 from gerund.runtime.debug.demand import Audience, Demand
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.debug.statistics import measure, with_histogram
 from gerund.wire.records import Record, Stats
+
+# numpy works a name out anew each time, which takes longer than the rest of a record.
+_DTYPE_NAMES = MappingProxyType({dtype: dtype.name for dtype in ONNX_NUMBERS})
 
 
 class Delivery(NamedTuple):
@@ -41,7 +45,7 @@ class Replay:
 
     def compute(self, node: Node) -> list[Array | None]:
         """The node's outputs, not rounded. Those that the call did not store are kept."""
-        operands = [value and self.array(value) for value in self.scope.operands(node)]
+        operands = [self.array(value) if value else None for value in self.scope.operands(node)]
         results = evaluate(node, operands, self.frame.run.seed, wide=True)
         for value, result in zip(node.outputs, results, strict=True):
             if value and result is not None and self.scope.is_hidden(value):
@@ -65,18 +69,24 @@ class Replay:
             iteration=self.frame.run.iteration,
             masked=site.value.masked,
         )
+        if twin in self.frame.cuts:
+            record.cut_axis, record.parts = self.frame.cuts[twin]
         if array is None and twin in self.frame.statistics:
-            twin = cast(Value, twin)
             record.stats, record.array = self.frame.statistics[twin], self.frame.arrays.get(twin)
-            record.shape, record.dtype = self.frame.shape(twin), cast(DType, twin.dtype).name
+            record.shape = self.frame.shape(twin)
+            record.dtype = _DTYPE_NAMES[cast(DType, twin.dtype)]
             return record
+        if array is None and (constant := (twin or site.value).constant) is not None:
+            known = self.scope.constant_statistics
+            known[site.value] = known.get(site.value) or measure(constant)
+            return holding(record, constant, known[site.value])
         record.recomputed = array is not None or self.scope.is_hidden(site.value)
         array = self.array(site.value) if array is None else array
         return holding(record, _as_declared(array, site.value))
 
 
-def holding(record: Record, array: Array) -> Record:
-    record.array, record.stats = array, measure(array)
+def holding(record: Record, array: Array, stats: Stats | None = None) -> Record:
+    record.array, record.stats = array, stats or measure(array)
     record.shape, record.dtype = array.shape, array.dtype.name
     return record
 
@@ -86,7 +96,7 @@ def rounded(array: Array, value: Value) -> Array:
     if value.dtype not in HALF_TYPES:
         return array
     with np.errstate(over="ignore"):
-        return array.astype(cast(DType, value.dtype), copy=False)
+        return array.astype(value.dtype, copy=False)
 
 
 def is_too_large(array: Array, value: Value) -> bool:

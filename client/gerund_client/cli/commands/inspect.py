@@ -16,6 +16,7 @@ from gerund_client.cli.parameters import (
     Shapes,
     ShapesType,
     complete_model_or_file,
+    cut_option,
     device_option,
     merged,
     optimisation_option,
@@ -29,6 +30,7 @@ from gerund_client.cli.text import bytes_text
 @click.option("--plan", is_flag=True, help="Show streams, events, tasks and memory.")
 @click.option("--shape", "shapes", multiple=True, type=ShapesType(), help="Shapes for --plan.")
 @device_option
+@cut_option
 @optimisation_option
 def main(
     app: App,
@@ -37,17 +39,18 @@ def main(
     plan: bool,
     shapes: Sequence[Shapes],
     device: str,
+    cut: str | None,
     optimisation: int,
 ) -> None:
     """Show the inputs and outputs of a model FILE or loaded model NAME, and how it runs.
 
     An operator runs as a native kernel, in numpy, in ONNX's reference code, as a view of
-    another tensor, or while planning. --device and -O apply to files.
+    another tensor, or while planning. --device, --cut and -O apply to files.
     """
     if shapes and not plan:
         raise click.UsageError("--shape needs --plan")
     if _is_file(model):
-        found = _inspect_file(app, Path(model), device, optimisation, plan, merged(shapes))
+        found = _inspect_file(app, Path(model), device, cut, optimisation, plan, merged(shapes))
     else:
         with app.connect() as client, app.working(f"Asking about {model}"):
             found = client.inspect(model, plan=plan, shapes=merged(shapes) or None)
@@ -60,6 +63,7 @@ def main(
             "Model": f"{about['name']} ({bytes_text(about['size'])})",
             "Checksum": about["checksum"] or None,
             "Device": runtime["device"],
+            "Cut": runtime.get("cut"),
             "Threads": runtime["threads"],
             "Guard": "on" if runtime["guard"] else "off",
             "Batching": f"up to {rows} rows" if (rows := options.get("max_batch", 1)) > 1 else None,
@@ -83,14 +87,20 @@ def _is_file(model: str) -> bool:
 
 
 def _inspect_file(
-    app: App, path: Path, device: str, optimisation: int, plan: bool, shapes: Shapes
+    app: App,
+    path: Path,
+    device: str,
+    cut: str | None,
+    optimisation: int,
+    plan: bool,
+    shapes: Shapes,
 ) -> dict[str, Any]:
     compiled = read_model(app, path, optimisation)
     with app.working(f"Loading {path.name} on {device}"):
         from gerund.runtime.api import LoadOptions
-        from gerund.runtime.model import LoadedModel
+        from gerund.runtime.loading import load_model
 
-        with LoadedModel(compiled, LoadOptions(device=device)) as model:
+        with load_model(compiled, LoadOptions(device=device, cut=cut)) as model:
             about = {
                 "name": str(path),
                 "size": path.stat().st_size,

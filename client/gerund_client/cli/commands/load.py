@@ -17,6 +17,7 @@ from gerund_client.cli.parameters import (
     Shapes,
     ShapesType,
     complete_model,
+    cut_option,
     device_option,
     guard_option,
     optimisation_option,
@@ -38,6 +39,7 @@ _STARTUP_SECONDS = 3
     help="In place of FILE: start a model that the daemon has, as it was stored.",
 )
 @device_option
+@cut_option
 @threads_option
 @optimisation_option
 @click.option(

@@ -13,6 +13,7 @@ from gerund_client.cli.model_files import read_model
 from gerund_client.cli.outputs import output_option, report_outputs, select_option
 from gerund_client.cli.parameters import (
     FILE,
+    cut_option,
     device_option,
     guard_option,
     optimisation_option,
@@ -26,6 +27,7 @@ from gerund_client.cli.parameters import (
 @output_option
 @select_option
 @device_option
+@cut_option
 @threads_option
 @guard_option
 @optimisation_option
@@ -36,18 +38,25 @@ def main(
     output: Path | None,
     only: Sequence[str],
     device: str,
+    cut: str | None,
     threads: int | None,
     guard: bool,
     optimisation: int,
 ) -> None:
-    """Run the .onnx or .gem FILE once in this process, without a daemon."""
+    """Run the .onnx or .gem FILE once in this process, without a daemon.
+
+    Under mpiexec the ranks share the model, and rank 0 reads the inputs and answers.
+    """
     compiled = read_model(app, file, optimisation)
     with app.working(f"Loading {file.name} on {device}") as doing:
-        from gerund.runtime.model import LoadedModel
+        from gerund.runtime.loading import load_model, mpi_size
 
-        with LoadedModel(
-            compiled, LoadOptions(device=device, threads=threads, guard=guard)
-        ) as model:
+        if device == "cpu":
+            device = ",".join(f"cpu:{rank}" for rank in range(mpi_size()))
+        with load_model(compiled, LoadOptions(device, threads, guard, cut=cut)) as model:
+            if model.rank:
+                model.follow()
+                return
             inputs = sources.read(model.inputs)
             doing(f"Running {file.name}")
             started = time.perf_counter()

@@ -18,7 +18,7 @@ from gerund.graph import Array
 from gerund.graph.conversion import is_float
 from gerund.runtime.api import LoadOptions, TensorSpec
 from gerund.runtime.debug.watchlist import dump_run
-from gerund.runtime.model import LoadedModel
+from gerund.runtime.loading import load_model
 from gerund.runtime.signature import input_specs
 from gerund.wire.records import INPUT, Record
 from gerund.wire.selection import Selection
@@ -58,7 +58,7 @@ class Engine:
         return input_specs(self.compiled.graph)
 
     def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
-        with LoadedModel(self.compiled, LoadOptions(self.device, guard=False)) as model:
+        with load_model(self.compiled, LoadOptions(self.device, guard=False)) as model:
             selection = Selection(ops=["*"], data="tensor")
             return dump_run(model, _fitted(inputs, self.specs), selection, seed)
 

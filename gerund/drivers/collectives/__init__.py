@@ -1,0 +1,1 @@
+"""Collective tasks, and the transports that carry them between ranks."""
