@@ -8,7 +8,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from gerund.wire.records import Payload, Record, unpack_record
+from gerund.wire.records import Payload, Record, unpack_records
 from gerund.wire.selection import Selection
 from gerund_client.blocking import BlockingRunner
 from gerund_client.steps import Steps, Streamed
@@ -62,7 +62,7 @@ class _Feed:
                 return None
             self._ended = "item" not in frame.header
             item, payload = frame.header.get("item", {}), Payload(frame.payload)
-            self._records += (unpack_record(r, payload, item) for r in item.get("records", ()))
+            self._records += unpack_records(item.get("records", ()), payload, item)
         return self._records.popleft() if self._records else None
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from gerund.wire.codec import Buffer, Fields
-from gerund.wire.records import INPUT, VARIABLE, Payload, Record, pack_record, unpack_record
+from gerund.wire.records import INPUT, VARIABLE, Payload, Record, pack_record, unpack_records
 
 # The payload's parts in order. One that does not fit the store is cut off the end.
 PARTS = ("request", "operator")
+_PLAIN = ("id", "model", "checksum", "device", "optimisation", "time", "seed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class OverflowReport:
     model: str
     checksum: str
     device: str
+    # The level that the model was compiled at, which decides where float16 is rounded.
+    optimisation: int
     time: float
     request_ids: Sequence[str]
     # What random operators drew from.
@@ -37,12 +40,11 @@ class OverflowReport:
     def from_wire(cls, header: Fields, payload: Buffer | None = None) -> Self:
         reader = None if payload is None else Payload(payload)
         request, operator = (reader if part in header["parts"] else None for part in PARTS)
-        sources = [unpack_record(packed, request, header) for packed in header["sources"]]
+        sources = unpack_records(header["sources"], request, header)
         return cls(
-            *(header[key] for key in ("id", "model", "checksum", "device", "time")),
+            **{key: header[key] for key in _PLAIN},
             request_ids=tuple(header["request_ids"]),
-            seed=header["seed"],
-            record=unpack_record(header["record"], operator, header),
+            record=unpack_records([header["record"]], operator, header)[0],
             inputs={r.tensor_name: r for r in sources if r.op_type == INPUT},
             variables={r.tensor_name: r for r in sources if r.op_type == VARIABLE},
             parts=tuple(header["parts"]),
@@ -94,7 +96,8 @@ class OverflowGroup:
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
         known = {field.name: given[field.name] for field in fields(cls)}
-        return cls(**known | {"reports": list(map(OverflowReport.from_wire, given["reports"]))})
+        known["reports"] = list(map(OverflowReport.from_wire, given["reports"]))
+        return cls(**known)
 
     def to_data(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}

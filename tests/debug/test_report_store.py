@@ -86,7 +86,12 @@ async def note(reports, op_name, elements, time=1.0):
 
     header, blobs = pack_report(tensor("overflow", "Log"), [tensor("tensor", "Input")], arrays=True)
     incident = {"op_name": op_name, "op_type": "Log", "is_fault": False, "time": time}
-    incident |= {"request_ids": [], "cause": "nan", "message": "", "report": header | {"seed": 0}}
+    incident |= {
+        "request_ids": [],
+        "cause": "nan",
+        "message": "",
+        "report": header | {"seed": 0, "optimisation": 1},
+    }
     await reports.note(store.Record("net", options=ModelOptions()), incident, b"".join(blobs))
 
 

@@ -2,6 +2,7 @@ import itertools
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -165,6 +166,29 @@ def test_a_tensor_larger_than_the_queue_arrives(client, net):
     with client.subscribe(net, tensors=["y"], data="tensor", queue_bytes=10) as stream:
         answer = client.infer(net, image(200))["y"]
         np.testing.assert_array_equal(stream.get(60).array, answer)
+
+
+def test_copies_too_large_for_memory_are_counted_as_lost(client, net):
+    with client.subscribe(net, tensors=["active", "again", "biased", "y"], data="tensor") as stream:
+        assert client.infer(net, image(2400))["y"].shape == (2400, 36, 16)
+        assert (stream.get(60).kind, stream.get(60).dropped) == ("step_end", 4)
+
+
+def test_a_batch_is_one_step_and_only_its_bad_request_is_reported(client, serve):
+    name = serve("batched", logarithm(), max_batch=2, max_batch_delay=50)
+
+    def send_together(*values):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda x: client.infer(name, vector(x), request_id=str(x)), values))
+
+    with client.subscribe(name, tensors=["y"]) as stream:
+        send_together(1, 2)
+        send_together(3, -1)
+        (together,), *singly = (read_step(stream) for _ in range(3))
+    assert (sorted(together.request_ids), together.shape) == (["1", "2"], (2,))
+    kinds = {step[0].request_ids[0]: [record.kind for record in step] for step in singly}
+    assert kinds == {"3": ["tensor"], "-1": ["tensor", "overflow"]}
+    assert [group.count for group in client.overflows(name)] == [1]
 
 
 def test_lossless_slows_the_model_and_loses_nothing(client, net):

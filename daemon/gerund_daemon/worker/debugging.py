@@ -41,10 +41,12 @@ class Debugger:
         """A batch that goes wrong leaves no trace, since its requests are run again singly."""
         seed, variables = new_seed(), self._model.snapshot_variables()
         step = self._subscribers.next_step(request_ids)
-        result = incident = failure = None
+        probe = step.recorder if step else None
+        result = incident = None
+        failure: GerundError | None = None
         try:
             result = self._model.run(
-                inputs, outputs=outputs, allocate=allocate, seed=seed, probe=step and step.recorder
+                inputs, outputs=outputs, allocate=allocate, seed=seed, probe=probe
             )
         except RunFault as fault:
             failure, incident = fault, Incident(inputs, seed, variables, fault.task, fault.message)

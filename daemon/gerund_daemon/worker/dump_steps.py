@@ -81,9 +81,9 @@ class Step:
 
     def _called(self, frame: Frame) -> None:
         for key, attendance in self._watching.items():
-            if attendance.paused:
+            if attendance.paused or not frame.is_whole:
                 self._lost[key] += self._watchlist.count(key, frame)
-        if not self._group.wants(frame):
+        if not (frame.is_whole and self._group.wants(frame)):
             return
         # Sent first, so that the model's own call, which ends last, always waits for the reply.
         if len(self._frames) >= _MOST_WAITING_FRAMES or self._waiting_bytes > _MOST_WAITING_BYTES:

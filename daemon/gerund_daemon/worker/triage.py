@@ -153,4 +153,5 @@ class Triage:
         ]
         # An operator's tensors can give a request away too, so the option covers both.
         header, payload = pack_report(record, sources, arrays=self._options.save_inputs)
-        return header | {"seed": incident.seed}, payload
+        level = self._watchlist.model.compiled.optimisation
+        return header | {"seed": incident.seed, "optimisation": level}, payload

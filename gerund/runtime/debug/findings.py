@@ -132,5 +132,5 @@ def _counts(record: Record) -> str:
 
 
 def _beyond(magnitude: float, value: Value) -> str:
-    largest = float(ml_dtypes.finfo(value.dtype).max)
+    largest = float(ml_dtypes.finfo(value.dtype).max)  # type: ignore[no-untyped-call]
     return f"its result reaches {magnitude:.6g}, beyond {value.dtype}'s {largest:.6g}"

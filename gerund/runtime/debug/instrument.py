@@ -54,6 +54,8 @@ class TappedProgram:
             for position, task in enumerate(plan.tasks)
             if isinstance(task, KernelTask) and task.scratch and task.name in needs.scratch
         }
+        sources = [made[values[0]] for values in self.copied.values()]
+        self.copy_bytes = sum(buffer.nbytes for buffer in sources)
         self.places = _places(plan, made, writers)
 
         taps: dict[int, list[Task]] = {}
@@ -69,8 +71,8 @@ class TappedProgram:
 
         for name, values in self.measured.items():
             tap(StatisticsTask, made[values[0]], writers[name])
-        for name, values in self.copied.items():
-            tap(CopyTask, made[values[0]], writers[name])
+        for source in sources:
+            tap(CopyTask, source, writers[source.name])
         for position, buffer in self.scratch.values():
             tap(CopyTask, buffer, position)
 

@@ -73,8 +73,8 @@ def _stored_sites(scope: Scope, sides: Sequence[str]) -> Iterator[Site]:
             if site.value in written:
                 yield site
         elif site.node.name in scope.tasks and site.node.op_type != INPUT:
-            twin = scope.twins.get(site.value)
-            if twin and twin.constant is None:
+            stored = scope.twins.get(site.value)
+            if stored and stored.constant is None:
                 yield site
 
 

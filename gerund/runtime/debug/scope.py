@@ -11,7 +11,7 @@ from gerund.lower import mark_masks
 from gerund.plan.segments import Segment, variable_values
 from gerund.runtime.device import computes
 from gerund.runtime.runner import GraphRunner
-from gerund.wire.records import INPUT
+from gerund.wire.records import INPUT, Stats
 
 
 class Site(NamedTuple):
@@ -41,6 +41,8 @@ class Scope:
         self.children: list[Scope] = []
         # The lowered nodes that cost a task, by their own names and those in their bodies.
         self.tasks = {name: node for node in _working_nodes(runner) for name in names_in(node)}
+        # Weights are measured once.
+        self.constant_statistics: dict[Value, Stats] = {}
         self._operands: dict[Node, list[Value | None]] = {}
         self._missing: set[Value] = set()
         self._meaning: dict[Value, Value] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 
+from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.plan.tasks import KernelTask
 from gerund.runtime.debug.capture import Frame, Recorder
@@ -17,6 +18,8 @@ from gerund.wire.selection import Selection
 
 # Watchers that skip steps come together in many ways.
 _MOST_GROUPS = 32
+# A call's copies may take this part of the model's memory limit: looking must not end a run.
+_PART_OF_MEMORY = 4
 
 
 class Group:
@@ -67,7 +70,8 @@ class Watchlist:
         return self._groups[members]
 
     def recorder(self, group: Group, finished: Callable[[Frame], None]) -> Recorder:
-        return Recorder(group.needs, self.programs, finished)
+        most_bytes = self.model.device.memory_limit // _PART_OF_MEMORY
+        return Recorder(group.needs, self.programs, finished, most_bytes)
 
     def covers(self, key: Hashable, op_name: str) -> bool:
         matches = self._watchers[key].matches.values()
@@ -94,4 +98,9 @@ def dump_run(
         model.run(inputs, seed=seed, probe=watchlist.recorder(group, frames.append))
     finally:
         watchlist.remove(None)
+    if not all(frame.is_whole for frame in frames):
+        raise GerundError(
+            Code.RESOURCE_EXHAUSTED,
+            "these tensors do not fit in memory at once; use a smaller input",
+        )
     return (record for frame in frames for record, _ in group.read_out(frame) if record)

@@ -16,7 +16,7 @@ from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.parameters import FILE, FiniteRange, device_option, optimisation_option
 
 _DEVICES = re.compile(r"(cpu|emulator|cuda)(:\d+)?(,.+)?")
-_HEADERS = ("", "TENSOR", "OPERATOR", "SHAPE", ">COSINE", ">RELATIVE L2", ">LARGEST ERROR")
+_HEADERS = ("", "TENSOR", "OPERATOR", "SHAPE", ">COSINE", ">RELATIVE L2", ">LARGEST ERROR", "")
 # The rows shown on each side of the first divergence.
 _AROUND = 5
 
@@ -111,7 +111,9 @@ def _report(app: App, comparison: Comparison, everything: bool, html: Path | Non
     app.say(f"{comparison.title} against {comparison.reference}")
     centre = tensors.index(first or max(tensors, key=lambda tensor: tensor.relative_l2))
     shown = tensors if everything else tensors[max(0, centre - _AROUND) : centre + _AROUND + 1]
-    app.table(_HEADERS, ([">" if t is first else "!" * t.diverges, *t.cells()] for t in shown))
+    app.table(
+        _HEADERS, ([">" if t is first else "!" * t.diverges, *t.cells(), t.problem] for t in shown)
+    )
     app.say(comparison.extent + "; --all lists them" * (len(shown) < len(tensors)))
     app.say(comparison.verdict, bold=True)
     if html:

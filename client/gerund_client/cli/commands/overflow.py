@@ -1,5 +1,6 @@
 """`gectl overflow`."""
 
+import shlex
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,7 +17,7 @@ from gerund_client.cli.app import App, command
 from gerund_client.cli.debug import wording
 from gerund_client.cli.debug.following import Follower, notice, until_stopped
 from gerund_client.cli.parameters import FILE, model_argument
-from gerund_client.cli.text import counted, to_json
+from gerund_client.cli.text import counted
 
 
 @command
@@ -69,39 +70,9 @@ class _Saver:
                     if error.code != Code.NOT_FOUND:
                         raise
                 else:
-                    self.replays[report.id] = _write(whole, self._folder)
+                    from gerund_client.cli.debug.report_folder import write_report
 
-
-def _write(report: OverflowReport, out: Path) -> Path | None:
-    from gerund.format.dump_folder import file_name_part
-    from gerund_client.cli.tensor_files import write_npz
-
-    record = report.record
-    folder = out / f"{file_name_part(report.id)}.{file_name_part(record.op_name)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "report.json").write_text(to_json(report.to_data()) + "\n")
-    if "request" not in report.parts:
-        return None
-    write_npz(
-        folder / "inputs.npz", {n: r.array for n, r in report.inputs.items() if r.array is not None}
-    )
-    # Numbered files, so that inputs.npz is the only one of its kind and no name can collide.
-    kinds = [("operand", r) for r in record.inputs] + [("result", record)]
-    for number, (kind, r) in enumerate(
-        [*kinds, *(("variable", v) for v in report.variables.values())]
-    ):
-        if r.array is not None:
-            _save_array(folder / f"{number}.{kind}.{file_name_part(r.tensor_name)}.npy", r)
-    return folder / "inputs.npz"
-
-
-def _save_array(path: Path, record: Record) -> None:
-    import numpy as np
-
-    from gerund.graph.conversion import widened
-
-    assert record.array is not None
-    np.save(path, widened(record.array), allow_pickle=False)
+                    self.replays[report.id] = write_report(whole, self._folder)
 
 
 def _summarise(
@@ -142,7 +113,10 @@ def _explain(app: App, group: OverflowGroup, report: OverflowReport, saver: _Sav
     if "request" not in report.parts:
         replay = "not possible: the request's inputs were not kept"
     elif path := saver.replays.get(report.id):
-        replay = f"gectl run MODEL --inputs {path} --seed {report.seed}"
+        flags = " -O0" * (not report.optimisation) + f" --device {report.device}" * (
+            report.device != "cpu"
+        )
+        replay = f"gectl run MODEL{flags} --inputs {shlex.quote(str(path))} --seed {report.seed}"
     else:
         replay = "--out DIR saves the request's inputs"
     inferred = f"{group.inferred:,} of them counted by their task, without a diagnosis"

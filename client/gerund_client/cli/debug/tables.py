@@ -70,6 +70,10 @@ class _Peak:
         return "overflows" if self.headroom < 1 else "close" if self.headroom < 4 else ""
 
 
+def _factor(headroom: float) -> str:
+    return ">1000×" if headroom >= 999.5 else f"{headroom:.3g}×"
+
+
 class Float16Risk:
     """Float tensors by the largest magnitude that each has had. Masks, huge by design, go last."""
 
@@ -93,7 +97,7 @@ class Float16Risk:
             record = peak.record
             yield [
                 *(wording.label(record), record.op_type, wording.type_text(record)),
-                *(number_text(peak.magnitude), f"{peak.headroom:.3g}×", str(record.step)),
+                *(number_text(peak.magnitude), _factor(peak.headroom), str(record.step)),
                 peak.verdict,
             ]
 
