@@ -65,7 +65,7 @@ def test_the_cache_is_bounded(tmp_path):
     for key in "abcdef":
         cache.put(key, bytes(1000))
     cache.trim()
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.glob("[a-f]"))) == 3
 
 
 def test_where_the_cache_lies(tmp_path, monkeypatch):

@@ -5,10 +5,12 @@ import hashlib
 import os
 import stat
 import tempfile
+import time
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LIMIT_BYTES = 256 << 20
+_TRIM_SECONDS = 600
 
 
 def default_directory() -> Path:
@@ -24,14 +26,17 @@ class ObjectCache:
     def __init__(self, directory: Path, limit_bytes: int = _LIMIT_BYTES) -> None:
         self._directory = directory
         self._limit_bytes = limit_bytes
-        self._trimmed = False
         self._usable = self._claim_directory()
 
     def get(self, key: str) -> bytes | None:
         if not self._usable:
             return None
         try:
-            entry = (self._directory / key).read_bytes()
+            with (self._directory / key).open("rb") as file:
+                # Whoever can write to a parent folder could have swapped ours since the check.
+                if os.fstat(file.fileno()).st_uid != os.geteuid():
+                    return None
+                entry = file.read()
         except OSError:
             return None
         code = entry[_CHECKSUM_BYTES:]
@@ -50,11 +55,13 @@ class ObjectCache:
                 Path(name).unlink(missing_ok=True)
 
     def trim(self) -> None:
-        """Drop the oldest entries past the size limit; only the first call looks."""
-        if self._trimmed or not self._usable:
-            return
-        self._trimmed = True
+        """Drop the oldest entries past the size limit, unless some process did so lately."""
+        stamp = self._directory / ".trimmed"
         with contextlib.suppress(OSError):
+            is_recent = stamp.exists() and abs(time.time() - stamp.stat().st_mtime) < _TRIM_SECONDS
+            if is_recent or not self._usable:
+                return
+            stamp.touch(0o600)
             entries = [(entry.stat(), entry.path) for entry in os.scandir(self._directory)]
             room = self._limit_bytes
             for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
