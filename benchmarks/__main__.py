@@ -5,12 +5,24 @@ import os
 
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
+from benchmarks.ranks import two_ranks
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
 from benchmarks.throughput import batching, two_models
 from tests.daemon.harness import Daemon
 
-PARTS = (latency, held_out, new_shapes, decoding, speech, batching, two_models, start_up, memory)
+PARTS = (
+    latency,
+    held_out,
+    new_shapes,
+    decoding,
+    speech,
+    batching,
+    two_models,
+    two_ranks,
+    start_up,
+    memory,
+)
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from gerund.wire.models import ModelInfo
 from gerund_daemon.budget import Budget
 from gerund_daemon.channel import Channel
 from gerund_daemon.jobs import Job
-from gerund_daemon.launch import launched
+from gerund_daemon.launch import is_mpi_group, launched
 from gerund_daemon.logs import internal_error
 from gerund_daemon.observer import Observer
 from gerund_daemon.process import Worker
@@ -190,6 +190,8 @@ class Deployment:
 
     async def _listen(self, worker: Worker) -> None:
         cause = await worker.listen(self.scheduler.answered, self._pass_on)
+        if is_mpi_group(self.record.options.device):
+            cause = "lost one of its ranks"
         raise GerundError(Code.WORKER_FAILED, f"the worker of model {self.name!r} {cause}")
 
     async def _pass_on(self, frame: Frame) -> None:

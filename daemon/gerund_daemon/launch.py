@@ -51,17 +51,21 @@ async def launched(
             await process.wait()
 
 
+def is_mpi_group(device: str) -> bool:
+    kind, count = parse_devices(device)
+    return kind == "cpu" and count > 1
+
+
 def _launcher(device: str) -> list[str]:
     """What starts the worker as MPI ranks, each of which inherits the socket."""
-    kind, count = parse_devices(device)
-    if kind != "cpu" or count == 1:
+    if not is_mpi_group(device):
         return []
     # MPICH's launcher for one machine: it opens no port, and its ranks stay in its process group.
     search = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     mpiexec = shutil.which("mpiexec.gforker", path=search)
     if mpiexec is None or find_spec("mpi4py") is None:
         raise GerundError(Code.UNSUPPORTED, "several cpu devices need MPI: install gerund[mpi]")
-    return [mpiexec, "-n", str(count)]
+    return [mpiexec, "-n", str(parse_devices(device)[1])]
 
 
 def _environment(state_dir: Path) -> dict[str, str]:

@@ -93,6 +93,9 @@ def test_ranks_sleep_when_idle_restart_together_and_leave_with_the_model(client,
     first = ranks_of(model)
     assert len(first) == 2
     assert_answers(client, "m", tokens(2))
+    mapped = Path(f"/proc/{first[0]}/maps").read_text().splitlines()
+    # A file that still has its name would outlive a killed rank.
+    assert not [line for line in mapped if "/dev/shm/" in line and "(deleted)" not in line]
 
     def wake_ups():
         status = Path(f"/proc/{first[1]}/status").read_text().splitlines()

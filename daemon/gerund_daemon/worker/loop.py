@@ -28,7 +28,7 @@ from gerund_daemon.worker.warm_up import warm_up
 
 
 def serve(sock: socket.socket) -> None:
-    if mpi_size() > 1 and ranks.own_rank():
+    if mpi_size() > 1 and ranks.join():
         _follow()
     link = Link(sock)
     frames = _frames(link)
