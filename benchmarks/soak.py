@@ -24,7 +24,7 @@ from gerund_client import AsyncClient, GerundError
 from tests.daemon.harness import Daemon, wait_until
 
 # Two files for one function, so that a request has one right answer whichever of them serves it.
-DOUBLINGS = ("y = Add(x, x)", "two = Constant<value_float = 2.0>()  y = Mul(x, two)")
+DOUBLINGS = ("<float k = {2}> { y = Mul(x, k) }", "<float k = {0.5}> { y = Div(x, k) }")
 MODELS = {"plain": {}, "batched": {"max_batch": 8}}
 # The largest travels through shared memory.
 WIDTHS, WIDTH_WEIGHTS = (4, 4000, 40_000), (90, 7, 3)
@@ -107,7 +107,7 @@ def soak(clients: int, requests: int) -> bool:
         gems = [daemon.folder / f"{index}.gem" for index in range(len(DOUBLINGS))]
         for gem, body in zip(gems, DOUBLINGS, strict=True):
             signature = "g (float[B, N] x) => (float[B, N] y)"
-            text = f'<ir_version: 9, opset_import: ["" : 18]> {signature} {{ {body} }}'
+            text = f'<ir_version: 9, opset_import: ["" : 18]> {signature} {body}'
             write_gem(compile_model(onnx.parser.parse_model(text)), gem)
         with daemon.client() as client:
             for name, options in MODELS.items():

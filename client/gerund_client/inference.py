@@ -15,6 +15,16 @@ from gerund_client.steps import Endpoint, Steps
 
 # The daemon enforces the time-out; past this much more, it is the daemon that is stuck.
 _GRACE = 1.0
+_MAY_STILL_RUN = frozenset(
+    {
+        Code.DEADLINE_EXCEEDED,
+        Code.CANCELLED,
+        Code.UNAVAILABLE,
+        Code.PROTOCOL_ERROR,
+        Code.INTERNAL,
+        Code.WORKER_FAILED,
+    }
+)
 
 
 class Inference:
@@ -44,10 +54,11 @@ class Inference:
         wait = math.inf if timeout is None else timeout + _GRACE
         try:
             frame = yield from self._endpoint.call(request, buffers, files, wait)
-        except BaseException:
-            for segment, _ in leases:
-                self._input_pool.retire(segment)
-                self._output_pool.retire(segment)
+        except BaseException as error:
+            if not isinstance(error, GerundError) or error.code in _MAY_STILL_RUN:
+                for segment, _ in leases:
+                    self._input_pool.retire(segment)
+                    self._output_pool.retire(segment)
             raise
         result = frame.header["result"]
         arrays = unpack(result["outputs"], frame.payload, lambda index: leases[index][1])

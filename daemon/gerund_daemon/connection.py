@@ -151,9 +151,9 @@ class Connection:
             )
 
     def _infer(self, call_id: int, frame: Frame) -> None:
-        deployment = self._manager.deployment(required(frame.header, "model", str))
+        name = required(frame.header, "model", str)
         self._requests += 1
-        self._open[call_id] = job = read_job(
+        job = read_job(
             frame.header,
             (frame.payload,),
             frame.files,
@@ -162,6 +162,8 @@ class Connection:
             limits=self._manager.settings.limits,
             reply=partial(self._reply, call_id),
         )
+        deployment = self._manager.deployment(name, job.fields.get("kept"))
+        self._open[call_id] = job
         if frame.files or "keep" in job.fields:
             self._workers_hold_state = True
         deployment.submit(job)
@@ -172,6 +174,11 @@ class Connection:
             self.channel.send(failure(call_id, outcome))
             return
         result, payload = outcome
+        budget = self._manager.budget
+        if self.channel.unsent_frames and budget.held + len(payload) > budget.limit:
+            message = "unread replies have used up max_held_bytes; read them and try again"
+            self.channel.send(failure(call_id, GerundError(Code.OVERLOADED, message)))
+            return
         self.channel.send({"id": call_id, "result": result}, (payload,))
         if self._log_requests:
             times = {key: result[key] for key in ("queue_time", "compute_time")}

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from types import MappingProxyType
 from typing import Any
@@ -17,6 +18,15 @@ from gerund_daemon.settings import Log
 
 _PRIORITIES = MappingProxyType({"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2})
 _PLAIN = re.compile(r"[A-Za-z0-9_./:@+-]+")
+
+
+class _Stderr:
+    def write(self, line: str) -> None:
+        # A full disk or a closed terminal must not stop the serving.
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode())
+
+    debug = info = warning = error = critical = write
 
 
 def configure_logging(settings: Log) -> None:
@@ -42,7 +52,7 @@ def configure_logging(settings: Log) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(
             logging.getLevelNamesMapping()[settings.level.upper()]
         ),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=_Stderr,
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
@@ -64,11 +64,15 @@ class ModelManager:
                 self._serving[record.name] = deployment = self._deploy(record)
                 self._nursery.start_soon(take_turn, deployment)
 
-    def deployment(self, name: str) -> Deployment:
+    def deployment(self, name: str, kept: str | None = None) -> Deployment:
+        """Where a request goes. A sequence stays with the worker that keeps its outputs."""
         if self.stopping:
             raise _stopping()
         if deployment := self._serving.get(name):
-            return deployment
+            if kept is None or kept in deployment.scheduler.kept:
+                return deployment
+            holders = (d for d in self._alive if d.name == name and kept in d.scheduler.kept)
+            return next(holders, deployment)
         self._record(name)
         raise GerundError(Code.NOT_FOUND, f"model {name!r} is stored but not loaded")
 
@@ -129,7 +133,8 @@ class ModelManager:
                     del self._records[name]
                 deployment = self._serving.pop(name, None)
                 log.info("model_unloaded", model=name)
-                await self._retire(deployment, record, self.settings.limits.drain_timeout)
+                await self._drain([d for d in self._alive if d.name == name and d.promoted])
+                await self._retire(deployment, record, patience=0)
                 if deployment:
                     for observer in self.observers:
                         observer.model_unloaded(name)
@@ -137,12 +142,15 @@ class ModelManager:
     def end_session(self, session: int) -> None:
         """A client left: workers free what they kept for it."""
         for deployment in self._alive:
-            deployment.tell("release", {"session": session})
+            deployment.scheduler.release(session, None)
 
     async def stop(self) -> None:
         self.stopping = True
+        await self._drain(self._alive)
+
+    async def _drain(self, deployments: Iterable[Deployment]) -> None:
         async with trio.open_nursery() as nursery:
-            for deployment in self._alive:
+            for deployment in deployments:
                 nursery.start_soon(deployment.drain, self.settings.limits.drain_timeout)
 
     def list(self) -> list[ModelInfo]:
@@ -207,9 +215,14 @@ class ModelManager:
             if old.state != "ready":
                 old.scheduler.hand_over(deployment.scheduler)
         if old_record:
-            # A swap fails no request, however long the old queue takes.
-            self._nursery.start_soon(self._retire, old, old_record, math.inf)
+            self._nursery.start_soon(self._phase_out, old, old_record)
         log.info("model_swapped" if old else "model_loaded", model=name, checksum=record.checksum)
+
+    async def _phase_out(self, old: Deployment | None, record: Record) -> None:
+        """A swap fails no request, however long the old queue and its sequences take."""
+        if old:
+            await old.scheduler.wait_sequences_over(self.settings.limits.drain_timeout)
+        await self._retire(old, record, math.inf)
 
     async def _retire(self, deployment: Deployment | None, record: Record, patience: float) -> None:
         if deployment:

@@ -92,8 +92,7 @@ async def _inspect(manager: ModelManager, call: Call) -> Fields:
 
 
 async def _release(manager: ModelManager, call: Call) -> Fields:
-    deployment = manager.deployment(required(call.fields, "model", str))
-    deployment.tell(
-        "release", {"session": call.session, "kept": required(call.fields, "kept", str)}
-    )
+    kept = required(call.fields, "kept", str)
+    deployment = manager.deployment(required(call.fields, "model", str), kept)
+    deployment.scheduler.release(call.session, kept)
     return {}

@@ -1,7 +1,6 @@
 """The daemon's handle on one worker process."""
 
 import itertools
-import math
 import signal
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -24,6 +23,7 @@ class Worker:
         # Answers that the worker owes, and when it last had none to give or gave one.
         self._owed = 0
         self._busy_since = 0.0
+        self._held_up = False
         self._gone = False
 
     def run(self, batch: Sequence[Job], now: float) -> bool:
@@ -63,7 +63,7 @@ class Worker:
                 return await self._cause_of_death()
             for frame in frames:
                 if "event" in frame.header:
-                    await self._off_the_clock(event(frame))
+                    await self._off_the_clock(event(frame), frame.header["event"])
                     continue
                 self._owed -= 1
                 if self._owed:
@@ -77,7 +77,7 @@ class Worker:
     async def wait_overdue(self, limit: Callable[[], float]) -> None:
         """Return once the worker has spent `limit()` seconds on one thing."""
         while True:
-            left = limit() - (trio.current_time() - self._busy_since if self._owed else 0)
+            left = limit() - self._time_spent()
             if left <= 0:
                 return
             # The limit changes when loading ends and when settings are reloaded.
@@ -89,11 +89,15 @@ class Worker:
         for answer in self._questions.values():
             answer.close()
 
-    async def _off_the_clock(self, waiting: Awaitable[None]) -> None:
-        """Time that a subscriber makes the worker wait does not count towards its run limit."""
-        spent, self._busy_since = trio.current_time() - self._busy_since, math.inf
+    async def _off_the_clock(self, waiting: Awaitable[None], event: Fields) -> None:
+        """Waiting for a subscriber, and work between runs, are no part of the run limit."""
+        spent = 0.0 if event.get("between_runs") else self._time_spent()
+        self._held_up = True
         await waiting
-        self._busy_since = min(self._busy_since, trio.current_time() - spent)
+        self._held_up, self._busy_since = False, trio.current_time() - spent
+
+    def _time_spent(self) -> float:
+        return trio.current_time() - self._busy_since if self._owed and not self._held_up else 0.0
 
     def _owe(self, count: int, now: float) -> None:
         if not self._owed:

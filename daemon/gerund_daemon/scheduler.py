@@ -38,6 +38,8 @@ class Scheduler:
     ) -> None:
         self.queue = JobQueue(options)
         self.counters = Counters()
+        # The tokens of the outputs that the worker keeps, each with its session.
+        self.kept: dict[str, int] = {}
         # As of the worker's latest answer.
         self.plan_cache = {"plans": 0, "hits": 0, "misses": 0}
         self._name = name
@@ -58,6 +60,7 @@ class Scheduler:
     def detach(self, error: GerundError) -> None:
         """The worker is gone: its jobs fail, and the queue waits for the next one."""
         self._worker = None
+        self.kept.clear()
         running, self._running = self._running, []
         for job in running:
             self._finish(job, error)
@@ -99,11 +102,34 @@ class Scheduler:
             self._finish(job, error)
             return
         result, self.plan_cache = frame.header["result"], frame.header["plan_cache"]
-        if job.reply is None and "kept" in result and self._worker:
-            self._worker.tell("release", {"session": job.fields["session"], "kept": result["kept"]})
+        self.kept.pop(job.fields.get("kept", ""), None)
+        if "kept" in result:
+            self.kept[result["kept"]] = job.fields["session"]
+            if job.reply is None:
+                self.release(job.fields["session"], result["kept"])
         result["request_id"] = job.fields["request_id"]
         result["queue_time"] = job.started - job.arrived
         self._finish(job, (result, frame.payload))
+
+    def release(self, session: int, token: str | None) -> None:
+        """Free one set of kept outputs, or with no token all that the session has here."""
+        for key in list(self.kept) if token is None else [token]:
+            if self.kept.get(key) == session:
+                del self.kept[key]
+        if self._worker:
+            self._worker.tell("release", {"session": session, "kept": token})
+        if not self.kept:
+            self._idle_waiters.unpark_all()
+
+    async def wait_sequences_over(self, patience: float) -> None:
+        """Until no outputs are kept, or none have been used for `patience` seconds."""
+        await self.wait_idle()
+        while self.kept:
+            with trio.move_on_after(patience) as pause:
+                await self._idle_waiters.park()
+            await self.wait_idle()
+            if pause.cancelled_caught:
+                return
 
     async def wait_idle(self) -> None:
         while self._running or self.queue:

@@ -1,7 +1,7 @@
 import numpy as np
 
 from tests.daemon.harness import wait_until
-from tests.daemon.support import fails, x_of
+from tests.daemon.support import fails, info_of, process_state, x_of
 
 CONFIG = "[limits]\nmax_kept_bytes = 1_000_000"
 MODELS = {"history": {}}
@@ -59,3 +59,14 @@ def test_kept_values_are_bounded_and_their_names_checked(client):
         begin(client, 300_000)
     with fails("invalid_argument", "no input 'future'"):
         client.infer("history", x_of(1), keep={"present": "future"})
+
+
+def test_a_sequence_outlives_a_swap_and_then_the_old_worker_goes(client, gem):
+    old, step = info_of(client, "history").worker_pid, begin(client)
+    client.load(gem("history"), device="emulator")
+    for total in (2, 3):
+        step = client.infer("history", x_of(1), keep=KEEP, kept=step.kept)
+        assert step["total"] == total
+    assert process_state(old)
+    client.release("history", step.kept)
+    wait_until(lambda: process_state(old) is None)

@@ -80,6 +80,14 @@ def test_held_bytes_are_bounded(daemon, client):
         wait_until(lambda: client.status()["held_bytes"] == 0)
 
 
+def test_unread_replies_count_as_held(daemon, client, raw):
+    served = info_of(client, "fill").requests
+    for call_id in range(6):
+        raw.infer(call_id, "fill", {"n": np.array([450_000])})
+    wait_until(lambda: info_of(client, "fill").requests == served + 6)
+    assert client.status()["held_bytes"] <= 5_000_000
+
+
 def test_connections_are_bounded_with_a_few_spare_for_operators(daemon, client):
     wait_until(lambda: client.status()["connections"] == 1)
     with ExitStack() as stack:

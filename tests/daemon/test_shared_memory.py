@@ -90,3 +90,14 @@ def test_memory_that_could_shrink_under_the_worker_is_refused(daemon):
         raw.send({"id": 1, "op": "infer", "model": "mixed", "inputs": {"x": tensor}}, (), [file])
         code, message = raw.error(1)
     assert code == "invalid_argument" and "F_SEAL_SHRINK" in message
+
+
+def test_a_dump_shows_what_ran_though_the_client_reuses_the_memory(client):
+    client.infer("mixed", inputs_of(0))
+    with client.subscribe("mixed", types=["Add"], mode="all", data="tensor") as stream:
+        for value in range(1, 9):
+            client.infer("mixed", inputs_of(value))["y"][:] = -1
+        outputs = {"x": 1, "y": 2}
+        while (record := stream.get(timeout=60)).kind != "step_end" or record.step < 7:
+            if record.kind == "tensor":
+                assert (record.array == outputs[record.tensor_name] * (record.step + 1)).all()

@@ -1,10 +1,11 @@
 import os
 import signal
+from datetime import datetime
 
 import trio
 
 from gerund_client import AsyncClient
-from tests.daemon.harness import wait_until
+from tests.daemon.harness import Daemon, wait_until
 from tests.daemon.support import Raw, fails, info_of, paused, process_state, x_of
 
 MODELS = {"double": {}}
@@ -89,3 +90,25 @@ def test_a_run_past_its_limit_is_ended_while_other_models_serve(daemon, client, 
         assert process_state(worker) is None
     assert client.infer("square", x_of(3))["y"] == [9]
     client.unload("square")
+
+
+def test_a_worker_that_cannot_start_is_retried_until_it_can(gem, tmp_path):
+    with Daemon(env={"PYTHONPATH": str(tmp_path)}) as daemon, daemon.client() as client:
+        worker = client.load(gem("double"), device="emulator").worker_pid
+        (broken := tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: daemon.log().count("event=model_failed") >= 3)
+        with fails("unavailable", "exited with status 3"):
+            client.infer("double", x_of(1))
+        broken.unlink()
+        wait_until(lambda: info_of(client, "double").state == "ready")
+        events = [line for line in daemon.log().splitlines() if "event=model_failed" in line]
+        times = [datetime.fromisoformat(line.split()[0].removeprefix("time=")) for line in events]
+        assert (times[2] - times[0]).total_seconds() >= 0.1 + 0.2
+
+        # An upgrade under the running daemon: new workers refuse, and the old one serves on.
+        (installed := tmp_path / "gerund-9.9.dist-info").mkdir()
+        (installed / "METADATA").write_text("Name: gerund\nVersion: 9.9\n")
+        with fails("version_mismatch", f"Gerund {client.status()['version']} .* Gerund 9.9"):
+            client.load(gem("square"), name="double")
+        assert client.infer("double", x_of(3))["y"] == [6]

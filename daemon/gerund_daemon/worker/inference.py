@@ -14,7 +14,7 @@ from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
-from gerund.wire.tensors import pack, unpack
+from gerund.wire.tensors import SHARED_BYTES, pack, unpack
 from gerund_daemon.worker.debugging import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
 from gerund_daemon.worker.kept import KeptValues
@@ -47,7 +47,7 @@ class Inference:
         self._max_tensor_bytes: int = limits["max_tensor_bytes"]
         self._input_names = [spec.name for spec in model.inputs]
         self._output_names = [spec.name for spec in model.outputs]
-        self._mappings = Mappings()
+        self._mappings = Mappings(limits["max_held_bytes"])
         self._kept = KeptValues(limits["max_kept_bytes"])
 
     @property
@@ -111,9 +111,12 @@ class Inference:
         inputs = unpack(fields["inputs"], frame.payload, shared)
         if frame.files:
             for name, tensor in fields["inputs"].items():
-                # The client could change an index between its bounds check and its use.
-                if "file" in tensor and inputs[name].dtype not in FLOAT_TYPES:
-                    inputs[name] = inputs[name].copy()
+                # The client could change an index or a size between its check and its use.
+                array = inputs[name]
+                if "file" in tensor and (
+                    array.dtype not in FLOAT_TYPES or array.nbytes < SHARED_BYTES
+                ):
+                    inputs[name] = array.copy()
         if "kept" in fields:
             inputs = self._kept.get(fields["session"], fields["kept"]) | inputs
         returned = computed = fields.get("outputs")

@@ -16,13 +16,13 @@ from gerund.wire.link import OpenFile
 from gerund.wire.tensors import SHARED_BYTES, aligned, describe
 
 _MAX_MAPPINGS = 128
-_MAX_MAPPED_BYTES = 8 << 30
 
 
 class Mappings:
     """The latest files used. Mapping one afresh costs a page fault per page."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._bytes: dict[tuple[int, int, int], Array] = {}
 
     def get(self, session: int, files: Sequence[OpenFile], index: int) -> Array:
@@ -44,7 +44,7 @@ class Mappings:
     def _make_room(self, size: int) -> None:
         while self._bytes and (
             len(self._bytes) >= _MAX_MAPPINGS
-            or size + sum(map(len, self._bytes.values())) > _MAX_MAPPED_BYTES
+            or size + sum(map(len, self._bytes.values())) > self._max_bytes
         ):
             del self._bytes[next(iter(self._bytes))]
 
