@@ -8,7 +8,7 @@ from tests.debug.networks import save, transformer
 def dump_daemon():
     """Shared, since each worker takes a second to start. Tests give their models own names."""
     with Daemon(
-        config="[limits]\nlossless_timeout = 2\nmax_subscribers = 8\nmax_arena_bytes = 80_000_000"
+        config="[limits]\nlossless_timeout = 4\nmax_subscribers = 8\nmax_arena_bytes = 80_000_000"
     ) as daemon:
         yield daemon
 

@@ -202,7 +202,9 @@ def test_lossless_slows_the_model_and_loses_nothing(client, net):
     assert {record.kind for step in steps for record in step} == {"tensor"}
 
 
-def test_a_lossless_subscriber_that_stalls_is_cut_off(client, net):
+def test_a_lossless_subscriber_that_stalls_is_cut_off(client, serve):
+    # The wait is longer than the run limit, and must not count towards it.
+    net = serve("limited", transformer(), run_limit=3)
     selection = {"ops": ["*"], "data": "tensor", "lossless": True, "queue_bytes": 1000}
     with client.subscribe(net, **selection) as stream:
         for _ in range(10):

@@ -50,6 +50,7 @@ class Step:
         self._group = watchlist.group(key for key, a in self._watching.items() if not a.paused)
         self.recorder = watchlist.recorder(self._group, self._called) if self._watching else None
         self._seconds = 0.0
+        self._has_run = False
         self._frames: list[Frame] = []
         self._waiting_bytes = 0
         self._entries: list[tuple[bytes, int, str, Sequence[Hashable]]] = []
@@ -59,6 +60,7 @@ class Step:
         self._lost: Counter[Hashable] = Counter()
 
     def stop_clock(self) -> None:
+        self._has_run = True
         if self.recorder:
             self._seconds = time.monotonic() - self.recorder.started
 
@@ -125,6 +127,6 @@ class Step:
 
     def _send(self, **more: object) -> None:
         event = self._envelope | {"entries": self._entries, "lost": dict(+self._lost), **more}
-        self._emit({"dump": event}, self._blobs)
+        self._emit({"dump": event, "between_runs": self._has_run}, self._blobs)
         self._entries, self._blobs, self._unsent_bytes, self._lost = [], [], 0, Counter()
         self._send_by = time.monotonic() + _EVENT_SECONDS

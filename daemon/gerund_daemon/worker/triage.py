@@ -121,6 +121,8 @@ class Triage:
             blamed = f"{culprit.op_type} {culprit.op_name!r}"
             return Verdict(culprit.op_name, f"requests like it were traced to {blamed}", None)
 
+        # The replay gets a run limit of its own.
+        self._emit({"between_runs": True}, ())
         record = self._diagnose(incident)
         culprit = Culprit(record.op_name, record.op_type, bool(incident.fault))
         symptom.learn(look, culprit)

@@ -1,5 +1,6 @@
 """`gectl dump`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
@@ -139,7 +140,7 @@ def _display(
 ) -> Sink:
     summary = Latest(histogram=bool(selection.histogram)) if risk is None else risk
     table = None
-    if sys.stdout.isatty() and not (app.json or selection.overflow):
+    if _owns_terminal() and not (app.json or selection.overflow):
         from gerund_client.cli.debug.live import LiveTable
 
         table = stack.enter_context(LiveTable(app, name, summary))
@@ -157,6 +158,17 @@ def _display(
             table.show(record)
 
     return show
+
+
+def _owns_terminal() -> bool:
+    """A live table in a background job would draw over what the shell and other commands print."""
+    if not sys.stdout.isatty():
+        return False
+    try:
+        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
+    except OSError:
+        # It is not this session's terminal, so no job control applies.
+        return True
 
 
 def _print_record(app: App, record: Record) -> None:
