@@ -49,7 +49,7 @@ def _body_shapes(body: Graph, operands: Sequence[Operand | None]) -> list[Shape]
     known = dict(zip(body.inputs, operands, strict=True))
     for node in body.nodes():
         shapes = output_shapes(
-            node, [v and (known.get(v) or operand_of(v, {})) for v in node.inputs]
+            node, [(known.get(v) or operand_of(v, {})) if v else None for v in node.inputs]
         )
         known.update(
             (v, Operand(shape)) for v, shape in zip(node.outputs, shapes, strict=False) if v
@@ -79,7 +79,7 @@ def infer_node(node: Node, contents: MutableMapping[Value, Array] | None = None)
         return
     dtypes = operator.dtype(node)
     shapes: Sequence[Shape | None] = [None] * len(node.outputs)
-    operands = [value and operand_of(value, contents) for value in node.inputs]
+    operands = [operand_of(value, contents) if value else None for value in node.inputs]
     if all(value is None or value.shape is not None for value in node.inputs):
         try:
             shapes = output_shapes(node, operands)

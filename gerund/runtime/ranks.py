@@ -93,7 +93,7 @@ class RankModel(LoadedModel):
             self._group.tell(Message("run", {"refused": [error.code, error.message]}))
             raise
         seed = new_seed() if seed is None else seed
-        joiner = probe and Joiner(cast(Recorder, probe), self.runner, self._axes)
+        joiner = Joiner(cast(Recorder, probe), self.runner, self._axes) if probe else None
         fields = {
             "seed": seed,
             "parts": joiner.names if joiner else [],

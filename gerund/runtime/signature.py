@@ -19,7 +19,8 @@ def output_specs(graph: Graph) -> list[TensorSpec]:
 
 
 def _spec(name: str, value: Value, optional: bool) -> TensorSpec:
-    shape = value.shape and tuple(str(d) if isinstance(d, Symbol) else int(d) for d in value.shape)
+    sizes = (str(dim) if isinstance(dim, Symbol) else int(dim) for dim in value.shape or ())
+    shape = None if value.shape is None else tuple(sizes)
     return TensorSpec(name, str(value.dtype), shape, optional)
 
 

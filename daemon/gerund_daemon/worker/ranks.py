@@ -41,7 +41,7 @@ def _end_with_the_others() -> None:
 
 
 def _unlink_shared_memory() -> None:
-    """MPICH removes its files only at a clean exit. Once all ranks have mapped them, they can go."""
+    """MPICH removes its files only at a clean exit. Once all have mapped them, they can go."""
     import_mpi().COMM_WORLD.Barrier()
     for path in set(re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.M)):
         Path(path).unlink(missing_ok=True)

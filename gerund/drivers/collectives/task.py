@@ -60,7 +60,7 @@ class Collective:
             self._refuse(f"{found}: choose {', '.join(REDUCTIONS)}")
         if node.output.dtype not in NUMBER_TYPES:
             self._refuse(f"it cannot reduce {node.output.dtype}")
-        return cast(str, reduction)
+        return reduction
 
     def _rank(self, role: str) -> int:
         rank: int | None = self._task.node.attrs.get(role)

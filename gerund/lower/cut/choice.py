@@ -101,7 +101,11 @@ STRATEGIES: Mapping[str, Callable[[Chooser, Node, Cut], Iterator[Dim]]] = Mappin
 
 def _following(node: Node, cuts: list[Cut], splits: Mapping[Value, Split]) -> Iterator[Choice]:
     """The cuts that take an input as it is cut already, those that fit most inputs first."""
-    held = [(index, splits[value]) for index, value in enumerate(node.inputs) if value in splits]
+    held = [
+        (index, splits[value])
+        for index, value in enumerate(node.inputs)
+        if value and value in splits
+    ]
     fitting = [(cut, [s for index, s in held if cut.axis(index) == s.axis]) for cut in cuts]
     for cut, matches in sorted(fitting, key=lambda pair: -len(pair[1])):
         for split in matches:
