@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NoReturn, TypeAlias
 
 _Terms: TypeAlias = Mapping[tuple[str, ...], int]
@@ -21,8 +22,6 @@ class Symbol:
     Arithmetic works. Ordering and conversion to `int` raise `NotStatic`, so a shape rule that
     is written for integers gives up on its own where it cannot decide.
     """
-
-    __slots__ = ("_terms",)
 
     def __init__(self, terms: _Terms) -> None:
         self._terms = terms
@@ -42,7 +41,7 @@ class Symbol:
         (factors, coefficient), *others = self._terms.items()
         return None if others or coefficient != 1 or len(factors) != 1 else factors[0]
 
-    @property
+    @cached_property
     def name(self) -> str | None:
         """The name given to `named`; None for an unknown size or an expression."""
         factor = self.factor

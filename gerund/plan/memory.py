@@ -15,14 +15,18 @@ class Lifetime(NamedTuple):
     last: int
 
 
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def assign_offsets(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:
     """An offset for each, and the arena's size: largest first, each in the lowest gap that fits."""
     offsets = [0] * len(lifetimes)
     buckets: dict[int, list[tuple[int, int, int, int]]] = {}
     size = 0
-    for index in sorted(range(len(lifetimes)), key=lambda index: -lifetimes[index].nbytes):
-        nbytes, first, last = lifetimes[index]
-        nbytes = -(-nbytes // ALIGNMENT) * ALIGNMENT
+    sizes = [aligned(lifetime.nbytes) for lifetime in lifetimes]
+    for index in sorted(range(len(lifetimes)), key=sizes.__getitem__, reverse=True):
+        nbytes, (_, first, last) = sizes[index], lifetimes[index]
         mine = [buckets.setdefault(b, []) for b in range(first // _BUCKET, last // _BUCKET + 1)]
         taken = [p for bucket in mine for p in bucket if p[2] <= last and first <= p[3]]
         offset = 0

@@ -1,43 +1,18 @@
 """Walks a segment at known sizes: evaluates shape arithmetic, makes views, and binds kernels."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from gerund.errors import Code, GerundError
-from gerund.graph import Array, Node, Value, format_shape
+from gerund.graph import Array, Node, Value
 from gerund.lower.planned import READS_ONLY_SHAPE
-from gerund.ops import Operand, evaluate, find_operator, output_shapes
+from gerund.ops import evaluate, find_operator
 from gerund.ops.collectives import is_collective
+from gerund.plan.binder import Binder, Block, Tensor, all_empty, size_in_bytes
 from gerund.plan.layouts import lies_row_major, to_physical
 from gerund.plan.segments import Segment
-from gerund.plan.tasks import ARENA, CONSTANT, Kernel, Launch, Sizes
-
-# A node's last binding is remembered if the planned values that went into it are this small.
-_LARGEST_REMEMBERED_BYTES = 4096
-
-
-@dataclass(eq=False, slots=True)
-class Block:
-    """Memory that a value and its views share."""
-
-    name: str
-    nbytes: int
-    slot: int = ARENA
-    offset: int = 0
-    # The steps that touch it, in order.
-    users: list[int] = field(default_factory=list)
-
-
-class Tensor(NamedTuple):
-    value: Value
-    shape: Sizes
-    block: Block
-    # The contents, if the planner knows them.
-    data: Array | None = None
+from gerund.plan.tasks import CONSTANT, Launch, Sizes
 
 
 class Step(NamedTuple):
@@ -49,52 +24,6 @@ class Step(NamedTuple):
     after: set[int]
     launch: Launch | None = None
     copies: bool = False
-
-
-class Binder:
-    """Fits nodes to sizes, and remembers each node's last fit: a new shape often changes few."""
-
-    def __init__(self, kernels: Mapping[Node, Kernel], memory_limit: int) -> None:
-        self.kernels = kernels
-        self._memory_limit = memory_limit
-        self._last: dict[Node, tuple[object, list[Sizes | None], Launch | None]] = {}
-
-    def fit(
-        self, node: Node, inputs: Sequence[Tensor | None]
-    ) -> tuple[list[Sizes | None], Launch | None]:
-        key = _signature(inputs)
-        last = self._last.get(node)
-        if last and key is not None and last[0] == key:
-            return last[1:]
-        shapes, launch = self.shapes(node, inputs), None
-        kernel = self.kernels.get(node)
-        if kernel and not _all_empty(shapes):
-            launch = kernel.bind(
-                [t and t.shape for t in inputs], shapes, [t and t.data for t in inputs]
-            )
-        self._last[node] = key, shapes, launch
-        return shapes, launch
-
-    def shapes(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Sizes | None]:
-        found = output_shapes(node, [t and Operand(t.shape, t.data) for t in inputs])
-        shapes: list[Sizes | None] = []
-        for value, shape in zip(node.outputs, found, strict=False):
-            sizes = tuple(map(int, shape)) if value else None
-            if value and sizes is not None:
-                if sizes and min(sizes) < 0:
-                    raise GerundError(
-                        Code.INVALID_ARGUMENT, f"{node}: negative size in {format_shape(sizes)}"
-                    )
-                self.check_size(_nbytes(value, sizes), node)
-            shapes.append(sizes)
-        return shapes
-
-    def check_size(self, nbytes: int, user: object) -> None:
-        if nbytes > self._memory_limit:
-            raise GerundError(
-                Code.RESOURCE_EXHAUSTED,
-                f"{user} needs {nbytes:,} bytes; the memory limit is {self._memory_limit:,}",
-            )
 
 
 class Walk:
@@ -110,47 +39,101 @@ class Walk:
         self.steps: list[Step] = []
         self.tensors: dict[Value, Tensor] = {}
         self.blocks: list[Block] = []
-        self.known_bytes = 0
         self._segment, self._binder = segment, binder
         # The steps that have finished once a node counts as done.
         self._effects: dict[Node, set[int]] = {}
+        self._step_of: dict[Node, int] = {}
         variables: dict[str, Block] = {}
         for slot, (value, shape) in enumerate(zip(segment.inputs, shapes, strict=True)):
-            block = Block(value.name, _nbytes(value, shape), slot)
+            block = Block(value.name, size_in_bytes(value, shape), slot)
             if value in segment.variables:
                 block = variables.setdefault(segment.variables[value], block)
             self.tensors[value] = Tensor(value, shape, block, keys.get(value))
         for node in segment.nodes:
             self._visit(node)
 
+    def revise(
+        self, shapes: Sequence[Sizes], keys: Mapping[Value, Array]
+    ) -> tuple[set[Value], list[int]] | None:
+        """Fit to other inputs, visiting only what they change: in a decoder's step that is little.
+
+        Returns the changed values and steps. After None, which means that other steps are
+        needed, or after an error, the walk is of no more use.
+        """
+        if any(value in self._segment.variables for value in self._segment.inputs):
+            return None
+        changed: set[Value] = set()
+        steps: list[int] = []
+
+        def update(value: Value, shape: Sizes, data: Array | None = None) -> None:
+            _, old_shape, block, old_data = self.tensors[value]
+            if shape != old_shape or (
+                data is not None and data.tobytes() != cast(Array, old_data).tobytes()
+            ):
+                block.nbytes = size_in_bytes(value, shape)
+                self.tensors[value] = Tensor(value, shape, block, data)
+                changed.add(value)
+
+        for value, shape in zip(self._segment.inputs, shapes, strict=True):
+            update(value, shape, keys.get(value))
+        for node in self._segment.nodes:
+            if changed.isdisjoint(node.inputs):
+                continue
+            inputs = [value and self.tensors[value] for value in node.inputs]
+            if node in self._segment.planned:
+                for value, result in self._evaluate(node, inputs):
+                    update(value, result.shape, to_physical(result, None))
+                continue
+            found, launch = self._binder.fit(node, inputs)
+            source, index = inputs[0], self._step_of.get(node)
+            is_view = _is_view(node, source, found[0])
+            if is_view and source and source.block is self.tensors[node.output].block:
+                shape = cast(Sizes, found[0])
+                update(node.output, shape, _reshaped(source.data, shape))
+            elif is_view or index is None or all_empty(found):
+                return None
+            else:
+                self.steps[index] = self.steps[index]._replace(launch=launch)
+                steps.append(index)
+                for output, sizes in zip(node.outputs, found, strict=True):
+                    if output:
+                        update(output, cast(Sizes, sizes))
+        return changed, steps
+
+    @property
+    def known_bytes(self) -> int:
+        """The size of the values that were evaluated."""
+        outputs = (value for node in self._segment.planned for value in node.outputs if value)
+        return sum(self.tensors[value].block.nbytes for value in outputs)
+
     def _visit(self, node: Node) -> None:
         inputs = [v and (self.tensors.get(v) or self._constant(v)) for v in node.inputs]
         if node in self._segment.planned:
             self._effects[node] = self._after(list(node.control_inputs))
-            self._evaluate(node, inputs)
+            for value, result in self._evaluate(node, inputs):
+                self._constant(value, result)
             return
         after = self._effects[node] = self._after(node.predecessors())
         shapes, launch = self._binder.fit(node, inputs)
-        operator = find_operator(node)
         if node.op_type == "Assign":
             variable, source = cast(list[Tensor], inputs)
             self.tensors[node.output] = Tensor(node.output, variable.shape, variable.block)
             if source.block is not variable.block:
                 after.update(variable.block.users)
                 self._add(Step(node, [source], [variable], after, copies=True))
-        elif operator and operator.view and _keeps_bytes(inputs[0], node.output, shapes[0]):
+        elif _is_view(node, inputs[0] if inputs else None, shapes[0]):
             source, shape = cast(Tensor, inputs[0]), cast(Sizes, shapes[0])
             if source.value in self._segment.variables:
                 # A view would change with the next Assign.
                 self._add(Step(node, [source], [self._new(node.output, shape)], after, copies=True))
             else:
-                data = None if source.data is None else source.data.reshape(shape)
+                data = _reshaped(source.data, shape)
                 self.tensors[node.output] = Tensor(node.output, shape, source.block, data)
         else:
             pairs = zip(node.outputs, shapes, strict=True)
             outputs = [value and self._new(value, cast(Sizes, shape)) for value, shape in pairs]
             # The other ranks wait for this one even if it has nothing to give.
-            if not _all_empty(shapes) or is_collective(node):
+            if not all_empty(shapes) or is_collective(node):
                 self._add(Step(node, inputs, outputs, after, launch))
 
     def _after(self, nodes: list[Node]) -> set[int]:
@@ -167,12 +150,13 @@ class Walk:
                 tensor.block.users.append(index)
         self.steps.append(step)
         self._effects[step.node] = {index}
+        self._step_of[step.node] = index
 
     def _assigns(self, step: int) -> bool:
         return self.steps[step].node.op_type == "Assign"
 
     def _new(self, value: Value, shape: Sizes) -> Tensor:
-        self.blocks.append(Block(value.name, _nbytes(value, shape)))
+        self.blocks.append(Block(value.name, size_in_bytes(value, shape)))
         tensor = self.tensors[value] = Tensor(value, shape, self.blocks[-1])
         return tensor
 
@@ -183,31 +167,28 @@ class Walk:
         tensor = self.tensors[value] = Tensor(value, data.shape, block, data)
         return tensor
 
-    def _evaluate(self, node: Node, inputs: list[Tensor | None]) -> None:
+    def _evaluate(self, node: Node, inputs: list[Tensor | None]) -> list[tuple[Value, Array]]:
         arrays = [tensor and tensor.data for tensor in inputs]
         operator = find_operator(node)
         if node.op_type in READS_ONLY_SHAPE:
             arrays = [np.broadcast_to(False, cast(Tensor, inputs[0]).shape)]
         elif operator and not operator.data_dependent:
-            self._binder.shapes(node, inputs)
-        for value, result in zip(node.outputs, evaluate(node, arrays), strict=True):
-            if value:
-                self.known_bytes += self._constant(value, result).block.nbytes
+            shape = self._binder.shapes(node, inputs)[0]
+            if operator.view and len(node.outputs) == 1:
+                return [(node.output, cast(Array, arrays[0]).reshape(cast(Sizes, shape)))]
+        results = zip(node.outputs, evaluate(node, arrays), strict=True)
+        return [(value, cast(Array, result)) for value, result in results if value]
 
 
-def _signature(inputs: Sequence[Tensor | None]) -> list[object] | None:
-    key: list[object] = []
-    for tensor in inputs:
-        if tensor and tensor.value.constant is None:
-            key.append(tensor.shape)
-            if tensor.data is not None:
-                if tensor.data.nbytes > _LARGEST_REMEMBERED_BYTES:
-                    return None
-                key.append(tensor.data.tobytes())
-    return key
+def _reshaped(data: Array | None, shape: Sizes) -> Array | None:
+    return None if data is None else data.reshape(shape)
 
 
-def _keeps_bytes(source: Tensor | None, output: Value, shape: Sizes | None) -> bool:
+def _is_view(node: Node, source: Tensor | None, shape: Sizes | None) -> bool:
+    operator = find_operator(node)
+    if not (operator and operator.view):
+        return False
+    output = node.output
     assert source
     assert shape is not None
     if source.shape == shape and source.value.layout == output.layout:
@@ -215,12 +196,3 @@ def _keeps_bytes(source: Tensor | None, output: Value, shape: Sizes | None) -> b
     return lies_row_major(source.shape, source.value.layout) and lies_row_major(
         shape, output.layout
     )
-
-
-def _all_empty(shapes: Sequence[Sizes | None]) -> bool:
-    return all(shape is None or 0 in shape for shape in shapes)
-
-
-def _nbytes(value: Value, shape: Sizes) -> int:
-    assert value.dtype is not None
-    return math.prod(shape) * value.dtype.itemsize

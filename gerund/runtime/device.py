@@ -1,16 +1,17 @@
 """A model's driver, with its kernels and plans."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from gerund.drivers import open_driver
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import DriverOptions
 from gerund.graph import Array, Node, Value
 from gerund.ops import find_operator
-from gerund.plan.planner import make_plan
+from gerund.plan.binder import Binder
+from gerund.plan.likeness import likeness
+from gerund.plan.planner import Planner
 from gerund.plan.segments import Segment
-from gerund.plan.steps import Binder
 from gerund.plan.tasks import Kernel, Sizes
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.cache import PlanCache, ReadyPlan
@@ -26,11 +27,17 @@ class Device:
         self.arena_bytes = 0
         limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self.memory_limit = limit
-        self._binder = Binder(self.kernels, limit)
+        self._planner = Planner(Binder(self.kernels, limit), self.driver.streams)
 
     def prepare(self, segments: Iterable[Segment]) -> None:
         nodes = [node for s in segments for node in s.nodes if node not in s.planned]
-        self.kernels.update(self.driver.prepare([node for node in nodes if computes(node)]))
+        groups: dict[Hashable, list[Node]] = {}
+        for node in filter(computes, nodes):
+            groups.setdefault(likeness(node, exact=True), []).append(node)
+        kernels = self.driver.prepare([group[0] for group in groups.values()])
+        for group in groups.values():
+            if group[0] in kernels:
+                self.kernels.update(dict.fromkeys(group, kernels[group[0]]))
 
     def plan(
         self, segment: Segment, shapes: Sequence[Sizes], arrays: Mapping[Value, Array]
@@ -41,7 +48,7 @@ class Device:
         if ready is None:
             # The plan may keep views of its keys, and the caller may overwrite the originals.
             keys = {value: arrays[value].copy() for value in segment.keys}
-            plan = make_plan(segment, self._binder, shapes, keys, self.driver.streams)
+            plan = self._planner.plan(segment, shapes, keys)
             if plan.arena_bytes > self.arena_bytes:
                 self.driver.reserve(plan.arena_bytes)
                 self.arena_bytes = plan.arena_bytes
