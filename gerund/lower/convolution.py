@@ -9,6 +9,7 @@ import numpy as np
 
 from gerund.graph import Array, Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT64
+from gerund.lower.channel_shuffle import fuse_channel_shuffles
 from gerund.lower.elementwise import epilogues
 from gerund.lower.expression import Elementwise, Expression
 from gerund.lower.fusion import Fuser
@@ -38,11 +39,15 @@ class Convolution:
 
 
 def fuse_convolutions(fuser: Fuser) -> None:
-    """Give convolutions the `Convolution` form, and other BatchNormalizations `Elementwise`."""
+    """Give convolutions the `Convolution` form, and other BatchNormalizations `Elementwise`.
+
+    Shuffles of channels, which come between grouped convolutions, are fused too.
+    """
     for node in fuser.candidates("Conv", "ConvTranspose"):
         _fuse_convolution(fuser, node)
     for node in fuser.candidates("BatchNormalization"):
         _fuse_normalization(fuser, node)
+    fuse_channel_shuffles(fuser)
 
 
 def _fuse_convolution(fuser: Fuser, node: Node) -> None:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from gerund.graph import Graph, Layout, Node, Value
 from gerund.graph.effects import variable_names
 from gerund.graph.ir import copy_value
+from gerund.lower.channel_shuffle import ChannelShuffle
 from gerund.lower.expression import Elementwise
 from gerund.lower.planned import READS_ONLY_SHAPE, planned_nodes
 from gerund.lower.target import Target
 
 _CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
+_SHUFFLE = "ChannelShuffle"
 # Worth a change of layout on their own.
-_WINDOWED = _CONVOLUTIONS | {"MaxPool", "AveragePool", "LRN", "Resize", "Upsample"}
+_WINDOWED = _CONVOLUTIONS | {"MaxPool", "AveragePool", "LRN", "Resize", "Upsample", _SHUFFLE}
 # Work in whichever layout arrives, as elementwise operators do.
 _INDIFFERENT = frozenset({
     "BatchNormalization", "InstanceNormalization", "GroupNormalization", "GlobalAveragePool",
@@ -144,6 +146,8 @@ def _with_layout(value: Value | None, layout: Layout) -> Value | None:
 
 def _kind(node: Node) -> str:
     """The operator that decides the node's layout: a fused convolution counts as one."""
+    if isinstance(node.form, ChannelShuffle):
+        return _SHUFFLE
     steps = node.body.nodes() if node.body else []
     return next((step.op_type for step in steps if step.op_type in _CONVOLUTIONS), node.op_type)
 

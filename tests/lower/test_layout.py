@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 
 from gerund import Session
 from gerund.graph.builder import GraphBuilder
+from tests.drivers.harness import WIDTHS
 from tests.lower.lowering import check_native, lowered, model_of, normal, task_types
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -68,6 +70,35 @@ def test_constants_stay_row_major_beside_channels_last_values():
     body = "a = Conv(x, w) b = Add(a, image) c = Concat<axis=0>(b, image) y = Conv(c, v)"
     graph = laid_out(body, {"image": normal(2, 8, 6, 5, seed=1)})
     assert relaid(graph) == ["x", "y"]
+
+
+SHUFFLE = "a = Reshape(x, split) b = Transpose<perm={perm}>(a) y = Reshape(b, merge)"
+
+
+@pytest.mark.parametrize("lanes", WIDTHS)
+@pytest.mark.parametrize(("groups", "size"), [(2, 3), (3, 19), (4, 34)])
+def test_a_channel_shuffle_is_one_channels_last_task(groups, size, lanes):
+    inputs = {"x": normal(2, groups * size, 6, 5)}
+    constants = {"split": np.array([2, groups, size, 6, 5]), "merge": np.array([2, -1, 6, 5])}
+    graph = check_native(
+        model_of(SHUFFLE.format(perm=[0, 2, 1, 3, 4]), inputs, constants), inputs, lanes
+    )
+    assert task_types(graph) == ["Relayout", "Transpose", "Relayout"]
+
+
+@pytest.mark.parametrize(
+    ("split", "perm", "merge"),
+    [
+        ([2, 2, 4, 6, 5], [0, 2, 1, 4, 3], [2, 8, 6, 5]),
+        ([2, 2, 6, 4, 5], [0, 2, 1, 3, 4], [2, 8, 6, 5]),
+        ([2, 2, 4, 6, 5], [0, 2, 1, 3, 4], [2, 4, 12, 5]),
+    ],
+)
+def test_near_misses_of_a_channel_shuffle_are_plain_transposes(split, perm, merge):
+    graph = laid_out(
+        SHUFFLE.format(perm=perm), {"split": np.array(split), "merge": np.array(merge)}
+    )
+    assert task_types(graph) == ["Transpose"]
 
 
 def test_a_target_without_channels_last_gets_no_layouts():

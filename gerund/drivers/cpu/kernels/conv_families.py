@@ -2,6 +2,7 @@
 
 from gerund.drivers.cpu.kernel import Family
 from gerund.drivers.cpu.kernels.spatial import (
+    channel_shuffle,
     convolution,
     global_pooling,
     group_normalization,
@@ -17,4 +18,5 @@ FAMILIES: tuple[Family, ...] = (
     resize,
     local_response,
     group_normalization,
+    channel_shuffle,
 )

@@ -10,7 +10,7 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
-from gerund.drivers.cpu.kernels.microkernel import UNROLL, pack_panels, panel_width
+from gerund.drivers.cpu.kernels.microkernel import UNROLL, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.patches import Axis, Patches, element_steps, window_runs
 from gerund.drivers.cpu.kernels.spatial.product import (
@@ -20,7 +20,9 @@ from gerund.drivers.cpu.kernels.spatial.product import (
     Share,
     Shares,
     ceil_div,
+    first_column,
     multiply_tile,
+    pack_overlapping,
     round_up,
 )
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
@@ -30,12 +32,13 @@ from gerund.graph.dtypes import FLOAT32, INT64
 from gerund.ops.windows import Window
 from gerund.plan.tasks import Sizes
 
-# The part of a panel that stays in L1 while a block's rows pass it, in floats.
+# The part of a panel that stays close while a block's rows pass it, in floats.
 _PANEL_FLOATS = 8192
 # A block's windows should stay in L2, but lower blocks would stream the weights too often.
 _BLOCK_FLOATS = 32 * 1024
-_ABREAST_FLOATS = 32768
 _BLOCK_ROWS = (54, 96)
+# Shallow panels are taken several abreast, so that results are written along their rows.
+_ABREAST_FLOATS = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class WindowProduct:
                 for tile, row, height in tiles:
                     for i in k.range(panels):
                         panel = first + i
-                        channel = share.group * filters + panel * width
+                        channel = share.group * filters + first_column(panel, filters, width)
                         with k.when(is_last):
                             for j in k.range(row, row + height):
                                 results.prefetch(outputs[j] + channel, width)
@@ -99,9 +102,8 @@ class WindowProduct:
                             (following + (tile * panels + i) * length * pace, pace),
                         )
                         with k.when(is_last):
-                            columns = filters - panel * width
                             results.write_rows(
-                                partial, height, (outputs + row).__getitem__, channel, columns
+                                partial, height, (outputs + row).__getitem__, channel, filters
                             )
 
 
@@ -163,7 +165,9 @@ class Direct:
             picked = weights[:, picks] if filters.is_transposed else weights
             ordered = picked.swapaxes(1, 2) if self._planar else picked
             depth = len(taps) * filters.channels
-            return pack_panels(ordered.reshape(filters.groups, depth, filters.count), self._width)
+            return pack_overlapping(
+                ordered.reshape(filters.groups, depth, filters.count), self._width
+            )
 
         dense = self._planar or filters.groups == 1
         offsets = [offset for offset, _ in taps]

@@ -7,7 +7,7 @@ from operator import add
 import numpy as np
 
 from gerund.drivers.cpu.kernel import Context
-from gerund.drivers.cpu.kernels.spatial.product import round_up
+from gerund.drivers.cpu.kernels.spatial.product import pack_overlapping
 from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, FLOAT64
@@ -66,8 +66,8 @@ class Filters:
         key = (how, self.groups, self.is_transposed)
         return context.pack(key, sources, lambda: arrange(self._folded()))
 
-    def pack_bias(self, context: Context, multiple: int) -> Array:
-        """[group, filter], with the filters padded to a multiple."""
+    def pack_bias(self, context: Context, width: int) -> Array:
+        """[group, filter], with the filters in panels."""
         form = self._form
 
         def arrange() -> Array:
@@ -77,13 +77,11 @@ class Filters:
             if form.normalization:
                 mean, factor, shift = form.normalization
                 bias = (bias - mean) * factor + shift
-            padded = np.zeros((self.groups, round_up(self.count, multiple)), FLOAT32)
-            padded[:, : self.count] = bias.reshape(self.groups, -1)
-            return padded
+            return pack_overlapping(bias.astype(FLOAT32).reshape(self.groups, 1, -1), width)
 
         sources = [*(() if form.bias is None else (form.bias,)), *(form.normalization or ())]
         with np.errstate(all="ignore"):
-            return context.pack(("bias", self.groups, self.count, multiple), sources, arrange)
+            return context.pack(("bias", self.groups, self.count, width), sources, arrange)
 
     def _folded(self) -> Array:
         weights = self._form.weights.astype(FLOAT32, copy=False)

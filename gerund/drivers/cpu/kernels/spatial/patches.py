@@ -124,8 +124,8 @@ class Patches:
         indices: list[Variable] = []
         rest = first
         for pixels, *_ in reversed(self._axes):
-            rest, index = divmod(rest, pixels)
-            indices.insert(0, k.variable(index))
+            rest, start = divmod(rest, pixels)
+            indices.insert(0, k.variable(start))
         for row in k.range(count):
             entry = table + row * (rank + 2)
             base, output, inside = k.index(0), self._first_output, k.index(0) == 0

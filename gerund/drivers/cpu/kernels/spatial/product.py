@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from gerund.drivers.cpu.dsl import Pointer, Val
 from gerund.drivers.cpu.kernels.microkernel import (
     TILE_ROWS,
     UNROLL,
     Prefetch,
     RegisterTile,
+    pack_panels,
     panel_width,
 )
 from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import Array
 from gerund.graph.dtypes import INT64
 
 LINE_FLOATS = 16
@@ -112,6 +116,22 @@ class Share:
     @staticmethod
     def integers(shares: Shares, rows: int, groups: int, panels: int) -> tuple[int, ...]:
         return rows, shares.block_rows, groups, shares.chunks, shares.chunk_panels, panels
+
+
+def pack_overlapping(matrix: Array, width: int) -> Array:
+    """As `pack_panels`, but a last panel that would be partial starts early enough to be whole.
+
+    Storing some results twice costs less than storing part of a vector.
+    """
+    columns = matrix.shape[-1]
+    if columns > width and columns % width:
+        matrix = np.concatenate([matrix[..., : columns // width * width], matrix[..., -width:]], -1)
+    return pack_panels(matrix, width)
+
+
+def first_column(panel: Val, columns: Val, width: int) -> Val:
+    """Where a panel of `pack_overlapping` starts."""
+    return (panel * width).at_most(columns - width).at_least(0)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -19,6 +19,7 @@ from gerund.drivers.cpu.kernels.spatial.product import (
     Rows,
     RowTiles,
     Share,
+    first_column,
     multiply_tile,
 )
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
@@ -83,13 +84,12 @@ class _Writer:
         taps = self._spec.down.taps * self._spec.across.taps
         for panel in k.range(share.first_panel, share.end_panel):
             number = share.group * share.panels + panel
-            channel = share.group * self._filters + panel * self._width
-            columns = self._filters - panel * self._width
+            channel = share.group * self._filters + first_column(panel, self._filters, self._width)
             for start in k.range(0, self._channels, slab):
                 weights = self._weights + (number * self._channels + start) * (taps * self._width)
                 self._multiply(tiles, weights, start, channel)
             for row in k.range(share.rows):
-                self._transform_output(row, channel, columns, self._bias + number * self._width)
+                self._transform_output(row, channel, self._bias + number * self._width)
 
     def _locate(self, row: Val) -> tuple[Val, list[Val]]:
         """A tile's image and first output. With dilation, neighbouring tiles are interleaved."""
@@ -214,7 +214,7 @@ class _Writer:
                 for j in self._k.range(count):
                     self._results.prefetch(pixel(j) + channel, self._width)
 
-    def _transform_output(self, row: Val, channel: Val, columns: Val, bias: Pointer) -> None:
+    def _transform_output(self, row: Val, channel: Val, bias: Pointer) -> None:
         k, (down, across), width = self._k, self._axes, self._width
         tile = k.stack(FLOAT32, down.outputs * across.outputs * width)
         for lane in k.range(0, width, k.lanes):
@@ -229,7 +229,7 @@ class _Writer:
                 tile.store(index * width + lane, value + bias.load(lane, k.lanes))
         for i, count, pixel in self._output_rows(row):
             line = tile + i * (across.outputs * width)
-            self._results.write_rows(line, count, pixel, channel, columns)
+            self._results.write_rows(line, count, pixel, channel, self._filters)
 
 
 def _transform_both(matrices: Sequence[Matrix], block: Sequence[Sequence[Val]]) -> list[Val]:

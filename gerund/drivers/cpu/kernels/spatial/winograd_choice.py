@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
-from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, pack_panels, panel_width
+from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
     Share,
     Shares,
     ceil_div,
+    pack_overlapping,
     round_up,
 )
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
@@ -63,8 +64,8 @@ def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, M
 
     def cost(axes: Sequence[Minimal]) -> float:
         tiles: int = batch * math.prod(map(_tile_count, axes, sides, dilations))
-        transforms = _TRANSFORM_COST * (1 / filters.channels + 1 / filters.count)
-        blocks = ceil_div(tiles, _BLOCK_ROWS[0])
+        transforms: float = _TRANSFORM_COST * (1 / filters.channels + 1 / filters.count)
+        blocks: int = ceil_div(tiles, _BLOCK_ROWS[0])
         return _points(axes) * (tiles * (1 + transforms) + blocks * _WEIGHT_COST)
 
     options = itertools.product(
@@ -115,7 +116,7 @@ class Winograd:
 
         def arrange(weights: Array) -> Array:
             by_channel = weights.swapaxes(1, 2).reshape(filters.groups, -1, filters.count)
-            return pack_panels(by_channel, width)
+            return pack_overlapping(by_channel, width)
 
         length = max(filters.channels, width)
         self._buffers = (
