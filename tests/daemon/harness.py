@@ -39,7 +39,8 @@ class Daemon:
             *("--config", str(self.config), *map(str, arguments)),
         ]
         self.launcher = list(launcher)
-        self.env = os.environ | (env or {})
+        # Without cached bytecode, which any installation has, each worker starts 0.3 s later.
+        self.env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
         self.process = None
 
     @property
