@@ -11,6 +11,7 @@ from gerund.graph import DType, Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
 from gerund.lower.activations import recognise, small_power, without_dead_terms
 from gerund.lower.expression import CONSTANT, OPERAND, RESULT, Check, Expression, Term, check_for
+from gerund.ops.activations import clip_attributes
 
 _WITHOUT_PARAMETERS = (
     "Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "BitwiseAnd",
@@ -147,12 +148,12 @@ class _Builder:
 
     def _clip(self, node: Node, dtype: DType) -> int:
         position = unclipped = self.read(node.input(0))
-        for index, attribute, op in ((1, "min", "Max"), (2, "max", "Min")):
+        for index, op, attribute in zip((1, 2), ("Max", "Min"), clip_attributes(node), strict=True):
             if bound := node.optional_input(index):
                 position = self.add(Term(op, dtype, (position, self.read(bound))))
-            elif attribute in node.attrs:
+            elif attribute is not None:
                 with np.errstate(over="ignore"):
-                    limit = self.constant(node.attrs[attribute], dtype)
+                    limit = self.constant(attribute, dtype)
                 position = self.add(Term(op, dtype, (position, limit)))
         return self._copy(position) if position == unclipped else position
 

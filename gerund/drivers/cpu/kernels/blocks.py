@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels.microkernel import (
+    TILE_ROWS,
     UNROLL,
     Prefetch,
     RegisterTile,
@@ -19,6 +20,8 @@ from gerund.graph import DType
 
 # A chunk of a panel stays in L1 while every row of a block passes over it.
 CHUNK_BYTES = 24 << 10
+# A single tile reads each weight once, so prefetching need run only this far ahead.
+_STREAMED_CHUNK_BYTES = 2 << 10
 _MOST_ROWS = 96
 _GROUP_COLUMNS = 64
 # The rows of a block stay in L2 from one panel to the next if they take no more than this.
@@ -93,7 +96,8 @@ def plan_blocks(context: Context, batch: int, problem: Problem) -> Blocking:
     wanted = -(-4 * context.threads // (batch * row_blocks * branches))
     steps = max(block_rows, 4) * depth * (width // context.machine.lanes)
     group_panels = max(1, min(widest, panels // wanted), min(-(-_SMALLEST_TILE // steps), panels))
-    chunk = even_share(depth, CHUNK_BYTES // (width * 4), UNROLL)
+    chunk_bytes = CHUNK_BYTES if rows > TILE_ROWS else _STREAMED_CHUNK_BYTES
+    chunk = even_share(depth, chunk_bytes // (width * 4), UNROLL)
     return Blocking(block_rows, row_blocks, group_panels, -(-panels // group_panels), chunk)
 
 
@@ -190,7 +194,7 @@ class MultiplyBlocks:
                     target = block.sums + (row * block.stride + panel * width)
                     with k.when(done > 0):
                         tile.load(target, block.stride)
-                    count = UNROLL if height <= tallest // 2 else 2
+                    count = UNROLL if height < tallest - 1 else 2
                     prefetch = Prefetch(coming + fetched.value, share, count)
                     starts = [block.left + ((row + i) * block.depth + done) for i in range(height)]
                     tile.accumulate(starts, weights, steps, prefetch)

@@ -30,7 +30,7 @@ from gerund.graph.dtypes import FLOAT32, INT32
 
 _FEWEST_ROWS = 48
 _MOST_ROWS = 96
-_GROUP_COLUMNS = 128
+_GROUP_COLUMNS = 64
 _LEAST_DEPTH = 256
 _FEWEST_COLUMNS = 256
 # A thread must use the rows that it stages for this many columns.
