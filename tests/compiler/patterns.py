@@ -178,7 +178,10 @@ def convolve(s, x):
         x = s.op("Pad", x, s.ints(*before, *after), fill, mode=s.near("constant", "edge"))
         channels = s.shape(x)[1]
     group = s.pick(1, 1, 1, channels, 2 - channels % 2)
-    made, kernel = group * s.pick(1, 2, 8 // min(group, 8), 3), [s.pick(1, 3, 3, 2)] * rank
+    made, kernel = (
+        group * s.pick(1, 2, 3, *(n // min(group, n) for n in (8, 48))),
+        [s.pick(1, 3, 3, 2)] * rank,
+    )
     settings = {"group": group, "strides": [s.pick(1, 1, 2)] * rank}
     settings["dilations"] = [s.near(1, 2)] * rank
     settings |= s.near({"pads": [kernel[0] // 2] * 2 * rank}, {"auto_pad": "SAME_UPPER"}, {})
@@ -210,8 +213,8 @@ def between_convolutions(s, x):
 
 
 def convolution(s):
-    spatial = [s.pick(5, 8, 13) for _ in range(s.near(2, 1))]
-    x = s.tensor(s.near(s.pick(1, 2), 0), s.pick(1, 3, 8, 16, 20), *spatial, free=(0, 2, 3))
+    spatial = [s.pick(5, 8, 13, 22) for _ in range(s.near(2, 1))]
+    x = s.tensor(s.near(s.pick(1, 2), 0), s.pick(1, 3, 8, 20, 32, 64), *spatial, free=(0, 2, 3))
     x = convolve(s, x)
     for _ in range(s.pick(0, 1, 2)):
         x = s.pick(between_convolutions, between_convolutions, convolve)(s, x)

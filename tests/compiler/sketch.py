@@ -1,5 +1,6 @@
 """A graph under random construction, with the concrete shape of every value."""
 
+import inspect
 import random
 
 import numpy as np
@@ -9,7 +10,11 @@ from gerund.ops import evaluate, infer_node
 
 
 class Sketch:
-    def __init__(self, seed):
+    """With `only`, one of an earlier sketch's `possible_misses`, nothing else is unusual."""
+
+    def __init__(self, seed, only=None):
+        self.only = only
+        self.possible_misses = []
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.builder = GraphBuilder(opset=21)
@@ -27,14 +32,26 @@ class Sketch:
 
     def near(self, usual, *misses):
         """Mostly what a pattern expects, and now and then something close."""
-        return self.pick(*misses) if self.chance(0.12) else usual
+        frame, place = inspect.currentframe().f_back, ()
+        while not place or place[-1][0] == "number":
+            place += ((frame.f_code.co_name, frame.f_lineno, frame.f_lasti),)
+            frame = frame.f_back
+        for index, miss in enumerate(misses):
+            self.possible_misses.append((place, index))
+            if self.only == (place, index):
+                self.only = ()
+                return miss
+        return self.pick(*misses) if misses and self.rarely(0.12) else usual
+
+    def rarely(self, probability):
+        return self.only is None and self.chance(probability)
 
     def size(self):
         """A size that requests choose."""
-        return 0 if self.chance(0.03) else self.pick(1, 2, 3, 5, 7, 17)
+        return 0 if self.rarely(0.03) else self.pick(1, 1, 2, 3, 5, 7, 17, 35)
 
     def width(self):
-        return self.pick(3, 4, 8, 16, 19, 40)
+        return self.pick(3, 4, 8, 16, 19, 40, 133)
 
     def shape(self, value):
         return self.arrays[value].shape
@@ -60,7 +77,7 @@ class Sketch:
 
     def weights(self, *shape, scale=1.0):
         array = self.draw(shape, scale)
-        return self.input(array) if self.chance(0.1) else self.constant(array)
+        return self.input(array) if self.rarely(0.1) else self.constant(array)
 
     def constant(self, array):
         value = self.builder.constant(array)
@@ -68,8 +85,8 @@ class Sketch:
         return value
 
     def number(self, usual, *misses):
-        shape = self.near((), (1,))
-        return self.constant(np.full(shape, self.near(usual, *misses or [usual]), self.dtype))
+        shape = (1,) if self.rarely(0.12) else ()
+        return self.constant(np.full(shape, self.near(usual, *misses), self.dtype))
 
     def ints(self, *numbers):
         return self.constant(np.array(numbers, np.int64))
@@ -92,11 +109,11 @@ class Sketch:
     def op(self, op_type, *inputs, **attrs):
         """Now and then the result is also an output, gets a second reader, or is passed on."""
         (value,) = self.node(op_type, *inputs, **attrs)
-        if self.chance(0.03):
+        if self.rarely(0.03):
             self.output(value)
-        elif self.chance(0.03):
+        elif self.rarely(0.03):
             self.output(*self.node("Neg" if value.dtype.kind == "f" else "Shape", value))
-        return self.node("Identity", value)[0] if self.chance(0.03) else value
+        return self.node("Identity", value)[0] if self.rarely(0.03) else value
 
     def either_way(self, op_type, left, right):
         return self.op(op_type, *self.pick((left, right), (right, left)))

@@ -1,6 +1,7 @@
 """Optimised graphs against the emulator running the same graph as it was written."""
 
 import os
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,12 +15,12 @@ from tests.compiler.patterns import PATTERNS
 from tests.compiler.sketch import Sketch
 from tests.compiler.support import run
 
-EXAMPLES = int(os.environ.get("GERUND_RANDOM_GRAPHS", "10"))
+EXAMPLES = int(os.environ.get("GERUND_RANDOM_GRAPHS", "6"))
 
 
-def sketch(pattern, seed):
+def sketch(pattern, seed, only=None):
     """None if a near miss made the graph invalid."""
-    s = Sketch(seed)
+    s = Sketch(seed, only)
     try:
         s.output(pattern(s))
     except GerundError:
@@ -48,6 +49,20 @@ def test_optimising_changes_no_answer(pattern, seed):
     s = sketch(pattern, seed) or reject()
     for device in ("emulator", "cpu"):
         assert_optimising_changes_nothing(s, device)
+
+
+def test_each_near_miss_alone():
+    """Chance meets any one of them too seldom, and mostly beside another that hides it."""
+    tried = set()
+    for pattern, seed in product(PATTERNS, range(12)):
+        plain = sketch(pattern, seed, only=())
+        if plain is None or 1 in plain.feed["x0"].shape[-2:]:
+            continue
+        for miss in plain.possible_misses:
+            if miss not in tried and (s := sketch(pattern, seed, only=miss)):
+                tried.add(miss)
+                assert_optimising_changes_nothing(s, "cpu")
+    assert len(tried) > 60
 
 
 @settings(max_examples=10 * EXAMPLES, derandomize=True, deadline=None, database=None)

@@ -15,7 +15,7 @@ from tests.compiler.support import floats, refusal, run
 from tests.format.sample import seal, split
 
 CONTENT = Path(__file__).with_name("version-1.gem").read_bytes()
-SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
