@@ -3,6 +3,8 @@ PYTHON ?= python3
 # Further arguments for pytest or the benchmarks, as in `make test ARGS='-k fusion'`.
 ARGS ?=
 VENVS := .venvs
+# Tests start many processes. Where Python may not write bytecode, each would compile the source.
+BYTECODE := -m compileall -q gerund daemon client
 
 .PHONY: help demo test test-models bench lint format protos clean
 
@@ -13,13 +15,16 @@ demo: $(VENVS)/demo/ready ## Serve MiniLM, watch it run and catch a float16 over
 	@$(VENVS)/demo/bin/python examples/demo.py
 
 test: $(VENVS)/test/ready ## Run the tests
+	@$(VENVS)/test/bin/python $(BYTECODE)
 	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-models: $(VENVS)/models/ready ## Export the large models and check them against ONNX Runtime
+	@$(VENVS)/models/bin/python $(BYTECODE)
 	$(VENVS)/models/bin/python -m benchmarks.models
 	$(VENVS)/models/bin/python -m pytest -m models $(ARGS)
 
 bench: $(VENVS)/models/ready ## Time Gerund beside ONNX Runtime and OpenVINO
+	@$(VENVS)/models/bin/python $(BYTECODE)
 	$(VENVS)/models/bin/python -m benchmarks.models
 	$(VENVS)/models/bin/python -m benchmarks $(ARGS)
 
