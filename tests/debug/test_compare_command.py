@@ -7,6 +7,7 @@ from gerund.wire.records import Record
 from gerund_client.cli.debug.differences import differences
 from tests.cli.gectl import gectl
 from tests.debug.networks import half_inputs, half_precision, save, transformer
+from tests.runtime.support import parse
 
 
 @pytest.mark.parametrize("reference", [[], ["onnxruntime"], ["emulator"], ["--reference-O0"]])
@@ -39,6 +40,12 @@ def test_an_overflow_that_fusion_avoids_is_a_divergence(tmp_path):
     assert compared["first"]["op_name"] == "Pow_square"
     assert compared["first"]["problem"] == "NaN or Inf differs in 32 elements"
     assert not any(t["diverges"] for t in compared["tensors"] if t["tensor_name"] == "masked")
+
+
+def test_random_numbers_are_no_divergence(tmp_path):
+    text = "net (float[64] x) => (float[64] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
+    shown = gectl("compare", save(parse(text), tmp_path / "net"), "--random").out
+    assert "First to diverge: Add 'Add_y'" in shown and "different random numbers" in shown
 
 
 def test_the_measures():

@@ -109,7 +109,7 @@ def _report(app: App, comparison: Comparison, everything: bool, html: Path | Non
     first, tensors = comparison.first, comparison.tensors
     app.data(asdict(comparison) | {"first": first, "html": html})
     app.say(f"{comparison.title} against {comparison.reference}")
-    centre = tensors.index(first or max(tensors, key=lambda tensor: tensor.relative_l2))
+    centre = tensors.index(first or comparison.worst)
     shown = tensors if everything else tensors[max(0, centre - _AROUND) : centre + _AROUND + 1]
     app.table(
         _HEADERS, ([">" if t is first else "!" * t.diverges, *t.cells(), t.problem] for t in shown)

@@ -17,6 +17,8 @@ from gerund_client.cli.text import counted, shape_text
 _MASKED_BELOW = -5000.0
 # Where the reference is all but zero, a relative error means nothing below this absolute one.
 _NEGLIGIBLE = 1e-7
+_RANDOM_TYPES = ("Random", "Bernoulli", "Multinomial")
+_RANDOM = "random numbers"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +56,17 @@ class Comparison:
         return next((tensor for tensor in self.tensors if tensor.diverges), None)
 
     @property
+    def worst(self) -> Difference:
+        return max(self.tensors, key=lambda t: (t.problem != _RANDOM, t.relative_l2))
+
+    @property
     def verdict(self) -> str:
         if first := self.first:
             error = f"relative L2 {first.relative_l2:.3g}, cosine {first.cosine:.6f}"
-            return f"First to diverge: {first.op_type} {first.op_name!r} ({first.problem or error})"
-        worst = max(self.tensors, key=lambda tensor: tensor.relative_l2)
+            text = f"First to diverge: {first.op_type} {first.op_name!r} ({first.problem or error})"
+            drawn = any(t.problem == _RANDOM for t in self.tensors[: self.tensors.index(first)])
+            return text + "; the sides drew different random numbers before it" * drawn
+        worst = self.worst
         return (
             f"No operator diverges; the largest relative L2 is {worst.relative_l2:.3g}, "
             f"at {worst.op_type} {worst.op_name!r}"
@@ -102,6 +110,8 @@ def _difference(record: Record, ours: Array, theirs: Array, tolerance: float) ->
         cosine, relative, largest = _measures(*((a, b) if finite.all() else (a[finite], b[finite])))
     problem = f"NaN or Inf differs in {counted(unlike, 'element')}" if unlike else ""
     diverges = bool(problem) or (relative > tolerance and largest > _NEGLIGIBLE)
+    if diverges and record.op_type.startswith(_RANDOM_TYPES):
+        problem, diverges = _RANDOM, False
     return Difference(*facts, cosine, relative, largest, problem, diverges)
 
 
