@@ -123,14 +123,18 @@ def test_the_guard_trips_even_behind_the_mask(name, bad, queries):
     assert run_native(model_of(SPLIT + SCORES + MIX, inputs, NUMBERS), inputs).tripped
 
 
-@pytest.mark.parametrize("mix", [MIX, CLEANED])
-def test_a_row_that_is_all_masked(mix):
+@pytest.mark.parametrize(
+    ("mix", "last", "trips"),
+    [(MIX, -np.inf, True), (CLEANED, -np.inf, False), (CLEANED, np.nan, True)],
+)
+def test_a_row_that_is_all_masked_is_a_fault_unless_the_model_cleans_it(mix, last, trips):
     inputs = operands()
     inputs["mask"][0] = -np.inf
+    inputs["mask"][0, ..., -1] = last
     model = model_of(SPLIT + SCORES + mix, inputs, NUMBERS)
     run = run_native(model, inputs)
     np.testing.assert_allclose(run.outputs[0], reference(model, inputs)[0], atol=1e-5)
-    assert run.tripped
+    assert run.tripped == trips
 
 
 @pytest.mark.parametrize("optimisation", [0, 1])

@@ -1,5 +1,6 @@
 """The code of attention. A thread holds the scores of a few queries at a time, never all."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,6 +77,9 @@ class _AttentionSpec:
 
     def _weigh(self, k: TileCode, row: Pointer, count: Val, largest: Val) -> Val:
         """Turn scores into weights, and return the factor that makes those add up to one."""
+        if self.zero_nan_rows:
+            # The model provides for a row that is all masked, so that gets zeros and no alarm.
+            largest = select(largest == -math.inf, 0, largest)
         total = exponentiate(k, row, count, largest)
         k.note(total)
         if not self.zero_nan_rows:
@@ -83,7 +87,7 @@ class _AttentionSpec:
         with k.when(total.is_nan(), likely=False):
             for i in k.range(0, count, k.lanes):
                 row.store(i, k.zeros())
-        return select(total.is_nan(), 1, 1 / total)
+        return select(total > 0, 1 / total, 1)
 
 
 @dataclass(frozen=True)
