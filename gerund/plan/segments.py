@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gerund.errors import Code, GerundError
 from gerund.graph import Graph, Node, Value
+from gerund.graph.effects import variable_names
 from gerund.lower.planned import READS_ONLY_SHAPE, planned_nodes
 from gerund.ops import find_operator, needed_inputs
 
@@ -22,21 +22,9 @@ class Segment:
     variables: dict[Value, str] = field(default_factory=dict)
 
 
-def variable_values(graph: Graph) -> dict[Value, str]:
-    names: dict[Value, str] = {}
-    for node in graph.nodes():
-        if node.op_type == "Variable":
-            names[node.output] = node.attrs["variable"]
-        elif node.op_type == "Assign":
-            if node.input(0) not in names:
-                raise GerundError(Code.INVALID_MODEL, f"{node}: input 0 is not a variable")
-            names[node.output] = names[node.input(0)]
-    return names
-
-
 def split(graph: Graph) -> list[Segment | Node]:
     """The graph's stages in order. A lone node is one whose output shapes only running tells."""
-    planned, variables = planned_nodes(graph), variable_values(graph)
+    planned, variables = planned_nodes(graph), variable_names(graph.nodes())
     stages: list[Segment | Node] = []
     segment: Segment | None = None
     # Values and variables whose contents exist only once the current segment has run.

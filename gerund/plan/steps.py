@@ -79,7 +79,7 @@ class Walk:
         for node in self._segment.nodes:
             if changed.isdisjoint(node.inputs):
                 continue
-            inputs = [value and self.tensors[value] for value in node.inputs]
+            inputs = [self.tensors[value] if value else None for value in node.inputs]
             if node in self._segment.planned:
                 for value, result in self._evaluate(node, inputs):
                     update(value, result.shape, to_physical(result, None))
@@ -107,7 +107,7 @@ class Walk:
         return sum(self.tensors[value].block.nbytes for value in outputs)
 
     def _visit(self, node: Node) -> None:
-        inputs = [v and (self.tensors.get(v) or self._constant(v)) for v in node.inputs]
+        inputs = [(self.tensors.get(v) or self._constant(v)) if v else None for v in node.inputs]
         if node in self._segment.planned:
             self._effects[node] = self._after(list(node.control_inputs))
             for value, result in self._evaluate(node, inputs):
@@ -131,7 +131,7 @@ class Walk:
                 self.tensors[node.output] = Tensor(node.output, shape, source.block, data)
         else:
             pairs = zip(node.outputs, shapes, strict=True)
-            outputs = [value and self._new(value, cast(Sizes, shape)) for value, shape in pairs]
+            outputs = [self._new(v, cast(Sizes, shape)) if v else None for v, shape in pairs]
             # The other ranks wait for this one even if it has nothing to give.
             if not all_empty(shapes) or is_collective(node):
                 self._add(Step(node, inputs, outputs, after, launch))

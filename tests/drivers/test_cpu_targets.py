@@ -26,7 +26,10 @@ EVERY_FAMILY = """
     a = Conv<pads=[1,1,1,1]>(image, filters)
     b = Conv<group=32>(a, depthwise)
     c = Conv(b, pointwise)
-    d = MaxPool<kernel_shape=[2,2]>(c)
+    split = Reshape(c, in_groups)
+    dealt = Transpose<perm=[0,2,1,3,4]>(split)
+    shuffled = Reshape(dealt, whole)
+    d = MaxPool<kernel_shape=[2,2]>(shuffled)
     e = Resize(d, , scales)
     f = LRN<size=3>(e)
     g = InstanceNormalization(f, ones, ones)
@@ -61,6 +64,8 @@ def nodes():
         "filters": sample((32, 32, 3, 3)),
         "depthwise": sample((32, 1, 3, 3)),
         "pointwise": sample((32, 32, 1, 1)),
+        "in_groups": integers(1, 2, 16, 26, 26),
+        "whole": integers(1, 32, 26, 26),
         "scales": np.float32([1, 1, 2, 2]),
         "ones": np.ones(32, np.float32),
         "table": sample((9, 32)),

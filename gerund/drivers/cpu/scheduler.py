@@ -53,7 +53,7 @@ class Record(IntEnum):
     POINTERS = 5
 
 
-# After this long, a waiting thread lets others have its core between looks; then it sleeps.
+# After this long, an idle worker lets others have its core between looks; then it sleeps.
 _POLITE_NS = 5_000
 _SPIN_NS = 100_000
 _LOOKS_PER_CLOCK = 16
@@ -101,8 +101,10 @@ class _Scheduler(Code):
             looks.value += 1
             with self.when(looks.value % _LOOKS_PER_CLOCK == 0):
                 waited.value = self.nanoseconds() - start
-                with self.when(waited.value > _POLITE_NS):
-                    self.call("sched_yield", INT32, 1)
+                # Yielding can cost a whole time slice, which the run would then wait for.
+                if asleep is not Shared.CALLER_ASLEEP:
+                    with self.when(waited.value > _POLITE_NS):
+                        self.call("sched_yield", INT32, 1)
         with self.when(waited.value >= _SPIN_NS):
             # The waker publishes and then reads the flag, so one of the two sees the other.
             flag = (self.shared + asleep).view(INT32)

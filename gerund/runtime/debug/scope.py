@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from gerund.graph import Graph, Node, Value
+from gerund.graph.effects import variable_names
 from gerund.lower import mark_masks
-from gerund.plan.segments import Segment, variable_values
+from gerund.plan.segments import Segment
 from gerund.runtime.device import computes
 from gerund.runtime.runner import GraphRunner
 from gerund.wire.records import INPUT, Stats
@@ -95,7 +96,7 @@ class Scope:
         return found, stored
 
     def _add_nodes(self, graph: Graph) -> None:
-        variables = variable_values(graph)
+        variables = variable_names(graph.nodes())
         latest: dict[str, Value] = {}
         for node in graph.nodes():
             operands = [v and self._meaning.get(v, v) for v in node.inputs]
@@ -121,7 +122,7 @@ class Scope:
 
     def _find_twins(self) -> None:
         lowered = self.runner.graph
-        variables = variable_values(lowered)
+        variables = variable_names(lowered.nodes())
         by_name = {node.output.name: node.output for node in self.runner.variables}
         for value in lowered.values():
             # A variable's memory changes during a run, so only its first value is read from it.
