@@ -8,6 +8,7 @@ from gerund.drivers.cpu.cache import ObjectCache, default_directory
 from gerund.drivers.cpu.kernels.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants
 from tests.drivers.harness import machine_with
+from tests.runtime.support import floats, load
 
 
 def compilations(directory, lanes=8):
@@ -95,3 +96,17 @@ def test_packing_leaves_mapped_weights_readable(tmp_path, access):
         weights += 1
     packed = PackedConstants().get("plain", [weights], lambda: weights)
     np.testing.assert_array_equal(weights, packed)
+
+
+def test_a_new_shape_compiles_nothing(monkeypatch):
+    text = """
+    g (float[n, m] x, float[k] b) => (float[p, q] y) {
+        turned = Transpose(x)
+        y = Add(turned, b)
+    }
+    """
+    with load(text, "cpu") as model:
+        monkeypatch.delattr(jit.Compiler, "object_code")
+        for n, m, k in [(1, 1, 1), (3, 70, 3), (300, 200, 1)]:
+            x, b = floats(n, m), floats(k)
+            np.testing.assert_array_equal(model.run({"x": x, "b": b}).outputs["y"], x.T + b)

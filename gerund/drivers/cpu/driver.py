@@ -37,11 +37,6 @@ class CpuDriver:
         self._device.context.compile(strided.CopyBytes())
         statistics.compile_for(self._device.context, FLOAT32)
 
-    @property
-    def compiled(self) -> int:
-        """How many functions were not in the cache."""
-        return self._device.jit.compiled
-
     def supports(self, node: Node) -> bool:
         return any(family.supports(node) for family in FAMILIES)
 

@@ -13,9 +13,6 @@ from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
 TRIPPED = 1
 FAULTED = 2
 
-# The MXCSR bits for subnormal results and subnormal operands.
-_FLUSH_TO_ZERO = 0x8040
-
 _PARAMETERS = (
     "ptr noalias readonly %pointers, ptr noalias readonly %integers, "
     "i64 %tile, i64 %previous, ptr %scratch, ptr %fault"
@@ -35,7 +32,6 @@ class TileCode(Code):
         self._pointers = self._integers = 0
         self._status = self.variable(0)
         self._noted: dict[str, Variable] = {}
-        self._float_mode: Pointer | None = None
 
     def pointer(self, dtype: DTypeLike) -> Pointer:
         self._pointers += 1
@@ -63,17 +59,6 @@ class TileCode(Code):
     def thread_scratch(self, dtype: DTypeLike) -> Pointer:
         """`CpuLaunch.thread_bytes` that only this thread uses, aligned to a cache line."""
         return Pointer(self.text, "%scratch", dtype)
-
-    def flush_denormals(self) -> None:
-        """Count subnormal numbers as zero in this tile, for x86 multiplies them very slowly.
-
-        Call it first, outside any loop or branch.
-        """
-        if self.machine.is_x86:
-            self._float_mode = mode = self.stack(np.uint32, 2)
-            self.text.call("void", "llvm.x86.sse.stmxcsr", [("ptr", mode.name)])
-            mode[1] = mode[0] | _FLUSH_TO_ZERO
-            self.text.call("void", "llvm.x86.sse.ldmxcsr", [("ptr", (mode + 1).name)])
 
     def note(self, value: Val, lanes: Lanes | None = None, *, masked: bool = False) -> None:
         """Trip the guard if a lane is NaN or Inf; `masked` lets -inf pass. Two instructions."""
@@ -114,8 +99,6 @@ class TileCode(Code):
     def finish(self) -> str:
         for noted in self._noted.values():
             self._status.value |= (noted.value != 0).any().to(INT64) * TRIPPED
-        if self._float_mode:
-            self.text.call("void", "llvm.x86.sse.ldmxcsr", [("ptr", self._float_mode.name)])
         self.text.do(f"ret {self._status.value.typed}")
         return self.text.module(_PARAMETERS, "i64")
 

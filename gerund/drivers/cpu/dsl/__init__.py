@@ -3,9 +3,9 @@
 from gerund.drivers.cpu.dsl.code import Code, Variable
 from gerund.drivers.cpu.dsl.memory import Lanes, Partial, Pointer, computed_as, lane_count
 from gerund.drivers.cpu.dsl.values import Operand, Val, fma, select
-from gerund.drivers.cpu.dsl.vectors import concat, interleave, reduce, shuffle, transpose
+from gerund.drivers.cpu.dsl.vectors import concat, reduce, shuffle, transpose
 
 __all__ = [
     "Code", "Lanes", "Operand", "Partial", "Pointer", "Val", "Variable", "computed_as", "concat",
-    "fma", "interleave", "lane_count", "reduce", "select", "shuffle", "transpose",
+    "fma", "lane_count", "reduce", "select", "shuffle", "transpose",
 ]  # fmt: skip

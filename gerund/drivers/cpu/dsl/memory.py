@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from gerund.drivers.cpu.dsl import halves
 from gerund.drivers.cpu.dsl.text import FunctionText, overload_name, type_name
-from gerund.drivers.cpu.dsl.values import Operand, Val, constant, select
+from gerund.drivers.cpu.dsl.values import Operand, Val, constant
 from gerund.graph import DType
 from gerund.graph.dtypes import BOOL, FLOAT32, HALF_TYPES, INT64
 
@@ -100,16 +100,6 @@ class Pointer:
             self.text.call("void", callee, arguments)
         else:
             self.text.do(f"store {bits.typed}, ptr {at}, align 1")
-
-    def gather(self, offsets: Val, lanes: Lanes | None = None) -> Val:
-        """The elements at a vector of offsets. Lanes that are off read element 0 instead."""
-        if isinstance(lanes, Partial):
-            offsets = select(lanes.mask, offsets, 0)
-        raw = self.view(self._bits)
-        result = constant(self.text, 0, self._bits, offsets.lanes)
-        for lane in range(offsets.lanes):
-            result = result.with_lane(lane, raw[offsets.lane(lane)])
-        return self._decode(result)
 
     def rounded(self, value: Val) -> Val:
         """What a load gives after `value` was stored here."""

@@ -21,11 +21,6 @@ def concat(a: Val, b: Val) -> Val:
     return shuffle(a, range(2 * a.lanes), b)
 
 
-def interleave(a: Val, b: Val) -> Val:
-    """a0 b0 a1 b1 and so on, in twice the lanes."""
-    return shuffle(a, (i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)), b)
-
-
 def reduce(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
     """Fold a power of two of lanes as a tree, with `operator.add` or `Val.max`, say."""
     while vector.lanes > 1:
