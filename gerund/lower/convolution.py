@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +30,11 @@ class Convolution:
 
     # The original node, for its type and attributes.
     node: Node
-    weights: Array
-    bias: Array | None
+    weights: Array = field(repr=False)
+    bias: Array | None = field(repr=False)
     # Zeros before and after each spatial axis of the input, on top of the node's own padding.
     padding: tuple[tuple[int, int], ...]
-    normalization: Normalization | None
+    normalization: Normalization | None = field(repr=False)
     epilogue: Expression
 
 
