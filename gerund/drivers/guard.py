@@ -24,11 +24,11 @@ class NumpyGuard:
     def note(self, values: Sequence[Value | None], arrays: Sequence[Array | None]) -> None:
         for value, array in zip(values, arrays, strict=True):
             if value and value.constant is None and array is not None and not self.tripped:
-                self.tripped = is_alarming(array, value.masked)
+                self.tripped = is_alarming(array, value)
 
 
-def is_alarming(array: Array, masked: bool) -> bool:
-    if array.dtype not in FLOAT_TYPES:
+def is_alarming(array: Array, value: Value) -> bool:
+    if array.dtype not in FLOAT_TYPES or value.cleaned:
         return False
     with np.errstate(invalid="ignore"):
-        return not (array < np.inf if masked else np.isfinite(array)).all()
+        return not (array < np.inf if value.masked else np.isfinite(array)).all()

@@ -23,7 +23,8 @@ class Value:
     """
 
     __slots__ = (
-        "aliases", "constant", "dtype", "layout", "masked", "name", "producer", "shape", "uses",
+        "aliases", "cleaned", "constant", "dtype", "layout", "masked", "name", "producer", "shape",
+        "uses",
     )  # fmt: skip
 
     def __init__(
@@ -40,6 +41,8 @@ class Value:
         self.layout: Layout = None
         # -inf is deliberate here, as in attention scores on their way into a Softmax.
         self.masked = False
+        # NaN is expected here: a Softmax of wholly masked rows, which the model itself replaces.
+        self.cleaned = False
         self.aliases: list[str] = []
         self.producer: Node | None = None
         self.uses: dict[tuple[Node, int], None] = {}
@@ -275,6 +278,7 @@ def copy_value(value: Value) -> Value:
     """An unconnected value with the same names and type."""
     twin = Value(value.name, value.dtype, value.shape, value.constant)
     twin.layout, twin.masked, twin.aliases = value.layout, value.masked, list(value.aliases)
+    twin.cleaned = value.cleaned
     return twin
 
 

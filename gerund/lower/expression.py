@@ -29,7 +29,7 @@ class Check(Enum):
 
 def check_for(value: Value) -> Check:
     """What the guard looks for where this value is stored or absorbed."""
-    if value.dtype not in FLOAT_TYPES:
+    if value.dtype not in FLOAT_TYPES or value.cleaned:
         return Check.NONE
     return Check.MASKED if value.masked else Check.FINITE
 

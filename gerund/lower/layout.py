@@ -127,7 +127,7 @@ class _Layouts:
         if value not in self._twins:
             name = self._graph.fresh_name(f"{value.name}/relaid")
             twin = Value(name, value.dtype, value.shape)
-            twin.layout, twin.masked = layout, value.masked
+            twin.layout, twin.masked, twin.cleaned = layout, value.masked, value.cleaned
             node = Node(
                 "Relayout", self._graph.fresh_name(f"{value.name}/Relayout"), [value], [twin]
             )

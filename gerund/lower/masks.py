@@ -21,7 +21,7 @@ _SMALLEST_MASK_MAGNITUDE = 9984.0
 
 
 def mark_masks(graph: Graph) -> None:
-    """Set `Value.masked` throughout an unfused, typed graph and its subgraphs.
+    """Set `Value.masked` and `Value.cleaned` throughout an unfused, typed graph and its subgraphs.
 
     A value is masked if all its uses lead into a Softmax and a mask went into it. Scores that no
     mask has touched yet are not, so their overflow is still caught.
@@ -36,6 +36,29 @@ def mark_masks(graph: Graph) -> None:
             mark_masks(subgraph)
     for value in touched:
         value.masked = value.dtype in FLOAT_TYPES
+    for node in nodes:
+        if node.op_type == "Softmax" and node.input(0).masked:
+            for value in _until_cleaned(graph, node.output):
+                value.cleaned = True
+
+
+def _until_cleaned(graph: Graph, weights: Value) -> list[Value]:
+    """The weights and their casts, if their only use is `Where(IsNaN(weights), other, weights)`."""
+    chain = [weights]
+    while not graph.is_output(weights := chain[-1]):
+        users = weights.consumers
+        if len(users) == 1 and users[0].op_type in ("Cast", "Identity"):
+            chain.append(users[0].output)
+            continue
+        tests = [node.output for node in users if node.op_type == "IsNaN"]
+        if tests and all(
+            node.op_type == "IsNaN"
+            or (node.op_type == "Where" and index == 2 and node.inputs[0] in tests)
+            for node, index in weights.uses
+        ):
+            return chain
+        break
+    return []
 
 
 def _bound_for_softmax(graph: Graph) -> set[Value]:

@@ -46,7 +46,8 @@ def _describe(value: Value, is_needed: bool, exact: bool) -> Hashable:
     contents = constant is not None and (
         _frozen(constant) if is_needed or exact else constant.shape
     )
-    return value.dtype, contents, exact and (value.shape, value.layout, value.masked)
+    details = value.shape, value.layout, value.masked, value.cleaned
+    return value.dtype, contents, exact and details
 
 
 def _frozen(attr: object) -> Hashable:

@@ -5,6 +5,7 @@ import pytest
 
 from gerund.compiler import compile_model
 from gerund.graph import GraphBuilder
+from gerund.runtime.api import LoadOptions
 from gerund.runtime.debug.diagnosis import explain
 from gerund.runtime.debug.statistics import measure, with_histogram
 from gerund.runtime.debug.watchlist import Watchlist, dump_run
@@ -90,7 +91,7 @@ def test_a_variable_is_shown_as_each_operator_read_it(device):
     x, total = b.input("x", "float32", [1]), b.variable("total", [10.0], "float32")
     b.assign(total, b.op("Add", total, x, name="before"))
     b.output("y", b.op("Neg", total, name="after"))
-    with LoadedModel(compile_model(b.build())) as model:
+    with LoadedModel(compile_model(b.build()), LoadOptions(device)) as model:
         selection = Selection(ops=["before", "after"], mode="input", data="tensor")
         records = dump_run(model, vector(1), selection)
         reads = [(r.op_name, r.array.item()) for r in records if r.tensor_name == "total"]
@@ -103,10 +104,35 @@ def test_a_bad_weight_is_named(device):
     source = with_weights(
         "net (float[4] x) => (float[4] y) { product = MatMul(x, w)  y = Relu(product) }", w=weights
     )
-    with LoadedModel(compile_model(source)) as model:
+    with LoadedModel(compile_model(source), LoadOptions(device)) as model:
         record = blamed(model, vector(1, 1, 1, 1))
     assert (record.op_name, record.cause) == ("MatMul_product", "constant")
     assert "1 NaN in 4 elements: it reads them from 'w'" in record.message
+
+
+@pytest.mark.parametrize("optimisation", [0, 1])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_a_wholly_masked_row_that_the_model_cleans_is_no_alarm(device, optimisation, axis):
+    text = f"""
+    net (float[1, 2, 8, 8] q, float[1, 1, 8, 8] mask, float[1] x) => (float[1, 2, 8, 8] y)
+    <float zero = {{0}}> {{
+        k = Transpose <perm = [0, 1, 3, 2]> (q)
+        scores = MatMul(q, k)
+        masked = Add(scores, mask)
+        chances = Softmax <axis = {axis}> (masked)
+        empty = IsNaN(chances)
+        cleaned = Where(empty, zero, chances)
+        mixed = MatMul(cleaned, q)
+        y = Div(mixed, x)
+    }}"""
+    mask = np.full((1, 1, 8, 8), -np.inf, np.float32)
+    mask[..., 3:, 3:] = 0
+    inputs = {"q": np.ones((1, 2, 8, 8), np.float32), "mask": mask}
+    with load(text, device, optimisation) as model:
+        assert not model.run(inputs | vector(1)).tripped
+        assert blamed(model, inputs | vector(0)).op_name == "Div_y"
+        inputs["q"] *= 1e20
+        assert blamed(model, inputs | vector(1)).op_name == "MatMul_scores"
 
 
 def test_a_trip_that_no_operator_explains_is_blamed_on_its_task():

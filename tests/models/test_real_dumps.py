@@ -5,6 +5,9 @@ import onnx
 import pytest
 
 from benchmarks.models import model_path, sample_inputs
+from gerund.compiler import compile_model
+from gerund.runtime.api import LoadOptions
+from gerund.runtime.model import LoadedModel
 from tests.daemon.harness import Daemon
 from tests.debug.networks import every_value, read_step
 
@@ -40,3 +43,12 @@ def test_every_intermediate_arrives_and_matches(name):
         assert (ours[masked] < -1e30).all(), key
         error = np.linalg.norm(ours[~masked] - theirs[~masked])
         assert error <= 1e-4 * np.linalg.norm(theirs[~masked]), key
+
+
+@pytest.mark.parametrize("optimisation", [0, 1])
+def test_a_left_padded_decoder_raises_no_alarm(device, optimisation):
+    inputs = sample_inputs("distilgpt2", 2, 6)
+    inputs["attention_mask"][1, :3] = 0
+    compiled = compile_model(model_path("distilgpt2"), optimisation=optimisation)
+    with LoadedModel(compiled, LoadOptions(device)) as model:
+        assert not model.run(inputs).tripped

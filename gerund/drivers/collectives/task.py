@@ -85,7 +85,7 @@ class Collective:
                 self._collect(x, y, parts[0].tolist() if parts else None)
         except ValueError as error:
             raise TaskFault(Code.INVALID_ARGUMENT, f"{task.node}: {error}", position) from error
-        return self._reduction is not None and is_alarming(y, task.node.output.masked)
+        return self._reduction is not None and is_alarming(y, task.node.output)
 
     def _pass_on(self, x: Array, y: Array, source: int, destination: int) -> None:
         if self._kind == "Send":

@@ -51,11 +51,10 @@ def find_bad_source(scope: Scope, incident: Incident) -> tuple[str, str] | None:
     for value in scope.source.inputs:
         array = incident.inputs.get(value.name)
         is_read = value.uses or scope.source.is_output(value)
-        if array is not None and is_read and is_alarming(array, value.masked):
+        if array is not None and is_read and is_alarming(array, value):
             return INPUT, value.name
-    masks = {node.attrs["variable"] for node in scope.runner.variables if node.output.masked}
-    for name, array in incident.variables.items():
-        if is_alarming(array, name in masks):
+    for node in (node for runner in scope.runner.family() for node in runner.variables):
+        if is_alarming(incident.variables[name := node.attrs["variable"]], node.output):
             return VARIABLE, name
     return None
 
@@ -120,7 +119,7 @@ def _first_bad_producer(watchlist: Watchlist, incident: Incident) -> list[Node]:
     root = watchlist.scope
     frame = _capture(watchlist, incident, root, Needs(statistics=set(root.twins.values())))
     for value, twin in root.twins.items():
-        stats = frame and frame.statistics.get(twin)
+        stats = frame.statistics.get(twin) if frame and not value.cleaned else None
         if stats and value.producer and (stats.nan_count or (stats.inf_count and not value.masked)):
             return [value.producer]
     node = root.source.outputs[incident.output].producer
@@ -197,13 +196,13 @@ class _Search:
         twin = self._scope.twins.get(value)
         if twin and twin.constant is not None:
             return False
-        return is_alarming(rounded(wide, value) if twin else wide, value.masked)
+        return is_alarming(rounded(wide, value) if twin else wide, value)
 
     def _blame(self, node: Node, value: Value, wide: Array) -> Record | Node:
-        if not is_alarming(wide, value.masked):
+        if not is_alarming(wide, value):
             return self.findings.rounding(*self._first_too_large(node, value, wide), stored=value)
         operands = [operand for operand in self._scope.operands(node) if operand]
-        spoilt = [v for v in operands if is_alarming(self._replay.array(v), v.masked)]
+        spoilt = [v for v in operands if is_alarming(self._replay.array(v), v)]
         for operand in spoilt:
             twin = self._scope.twins.get(operand)
             if twin and twin.constant is None and operand.producer not in (None, *self._nodes):
@@ -228,6 +227,6 @@ class _Search:
                 twin = self._scope.twins.get(value)
                 array = self._replay.frame.arrays.get(twin) if twin else None
                 is_earlier = value.producer not in (None, *self._nodes)
-                if is_earlier and array is not None and is_alarming(array, value.masked):
+                if is_earlier and array is not None and is_alarming(array, value):
                     return value.producer
         return None

@@ -85,7 +85,7 @@ class Findings:
         if replay := self._replay:
             for site in (site for node in nodes for site in replay.scope.sites(node, "output")):
                 with contextlib.suppress(KeyError):
-                    if is_alarming(replay.array(site.value), site.value.masked):
+                    if is_alarming(replay.array(site.value), site.value):
                         return replay.record(site)
         return None
 

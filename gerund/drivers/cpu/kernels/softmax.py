@@ -73,6 +73,8 @@ class _SoftmaxSpec:
     dtype: DType
     logarithm: bool
     masked: bool
+    # The model replaces the NaN of a wholly masked row, so only the scores are checked.
+    cleaned: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,8 @@ class SoftmaxRows(_SoftmaxSpec):
     def _row(self, k: TileCode, x: Pointer, y: Pointer, kept: Pointer, length: Val) -> None:
         def score(i: Val, lanes: Lanes) -> Val:
             value = x.load(i, lanes)
-            if not self.masked:
-                k.note(value)
+            if self.cleaned or not self.masked:
+                k.note(value, masked=self.masked)
             return value
 
         largest = keep_scores(k, kept, length, score)
@@ -103,7 +105,8 @@ class SoftmaxRows(_SoftmaxSpec):
                 k.store_noted(y, i, result, lanes, masked=self.masked)
         else:
             factor = 1 / exponentiate(k, kept, length, largest)
-            k.note(factor)
+            if not self.cleaned:
+                k.note(factor)
             for i, lanes in k.vectors(0, length):
                 y.store(i, kept.load(i, k.lanes) * factor, lanes)
 
@@ -142,7 +145,10 @@ class SoftmaxColumns(_SoftmaxSpec):
         for i in k.range(length):
             value = x.load(i * stride, lanes) - largest.value
             result = value - scale if self.logarithm else maths.exp_nonpositive(value) * scale
-            k.store_noted(y, i * stride, result, lanes, masked=self.masked)
+            if self.cleaned:
+                y.store(i * stride, result, lanes)
+            else:
+                k.store_noted(y, i * stride, result, lanes, masked=self.masked)
 
 
 class Softmax:
@@ -153,7 +159,8 @@ class Softmax:
         # Before opset 13, the operator covers all the axes from its own on.
         self._flattens = node.opset < 13
         self._axis = node.attrs.get("axis", 1 if self._flattens else -1)
-        settings = (dtype_of(node), node.op_type == "LogSoftmax", node.input(0).masked)
+        logarithm = node.op_type == "LogSoftmax"
+        settings = (dtype_of(node), logarithm, node.input(0).masked, node.output.cleaned)
         self._rows = context.compile(SoftmaxRows(*settings))
         is_innermost = self._flattens or self._axis in (-1, (node.input(0).rank or 0) - 1)
         self._columns = 0 if is_innermost else context.compile(SoftmaxColumns(*settings))
