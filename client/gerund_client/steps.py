@@ -70,11 +70,12 @@ class Endpoint:
     ) -> Steps[Frame]:
         """One request and its successful reply."""
         connection, call_id = self.open(request, buffers, files)
-        frame: Frame | None = None
+        answered = False
         try:
-            frame = yield Receive(connection, call_id, timeout)
+            frame: Frame | None = yield Receive(connection, call_id, timeout)
+            answered = frame is not None
         finally:
-            connection.finish(call_id, answered=frame is not None)
+            connection.finish(call_id, answered=answered)
         if frame is None:
             raise GerundError(Code.DEADLINE_EXCEEDED, "gerundd did not answer within the time-out")
         result_of(frame.header)

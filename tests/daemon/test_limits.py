@@ -22,7 +22,7 @@ max_queue_depth = 8
 max_connections = 4
 max_models = 2
 max_threads = 4
-io_timeout = 1
+io_timeout = 3
 """
 MODELS = {"double": {}, "fill": {}}
 

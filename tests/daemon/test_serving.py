@@ -127,6 +127,8 @@ async def test_tasks_share_one_client_and_some_give_up(daemon):
 
 async def test_cancelling_a_task_takes_its_request_off_the_queue(daemon):
     async with AsyncClient(daemon.socket) as client:
+        # Once this is answered the worker is idle.
+        await client.infer("double", x_of(0))
         with paused((await client.list())[0].worker_pid):
             async with trio.open_nursery() as nursery:
                 for _ in range(4):
