@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
 _X86_FLOAT_LANES = (("avx512f", 16), ("avx", 8))
+_AT_HWCAP = 16
+_HAS_DOTPROD = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,11 @@ class Machine:
     @staticmethod
     def host() -> Machine:
         triple = llvm.get_process_triple()
-        features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
+        found = {name for name, on in llvm.get_host_cpu_features().items() if on}
+        # LLVM does not report this one.
+        if triple.startswith("aarch64") and ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HAS_DOTPROD:
+            found.add("dotprod")
+        features = tuple(sorted(found))
         lanes = next((count for name, count in _X86_FLOAT_LANES if name in features), 4)
         registers = 16 if triple.startswith("x86_64") and lanes < 16 else 32
         return Machine(triple, llvm.get_host_cpu_name(), features, lanes, registers)
