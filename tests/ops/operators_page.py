@@ -59,7 +59,7 @@ and optional types. `gectl inspect NAME` shows how each node of a loaded model r
 from gerund import backend
 
 model = backend.prepare(onnx_model, "CPU")  # also takes optimisation=0, reference=False
-outputs = model.run([x])                    # or {{"x": x}}; index the outputs by position or name
+outputs = model.run([x])  # or {{"x": x}}; index the outputs by position or name
 model.close()
 ```
 
