@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias, cast
 
 _Terms: TypeAlias = Mapping[tuple[str, ...], int]
 _UNKNOWN_MARK = "\0"
@@ -14,6 +15,15 @@ _UNKNOWN_MARK = "\0"
 
 class NotStatic(Exception):
     """A rule asked for something that is known only once a request has arrived."""
+
+
+class _Derived(str):
+    """A factor that is a function of other sizes. Its text is a digest of them."""
+
+    function: str
+    operands: tuple[Dim, ...]
+    # The plain factors that it depends on, at any depth.
+    sources: frozenset[str]
 
 
 class Symbol:
@@ -34,6 +44,21 @@ class Symbol:
     def unknown() -> Symbol:
         """A size that equals no other."""
         return Symbol.named(_UNKNOWN_MARK + secrets.token_hex(8))
+
+    @staticmethod
+    def derived(function: str, *operands: Dim) -> Symbol:
+        """A size that equals only the same function of the same operands."""
+        spelled = repr([function, *(sorted(_terms_of(dim).items()) for dim in operands)])
+        factor = _Derived(_UNKNOWN_MARK + hashlib.blake2b(spelled.encode()).hexdigest()[:32])
+        factor.function, factor.operands = function, operands
+        factor.sources = frozenset().union(*map(_sources, operands))
+        return Symbol.named(factor)
+
+    def operands_of(self, function: str) -> tuple[Dim, ...]:
+        """What `derived` made this symbol from; empty unless it was with that function."""
+        factor = self.factor
+        is_match = isinstance(factor, _Derived) and factor.function == function
+        return cast(_Derived, factor).operands if is_match else ()
 
     @property
     def factor(self) -> str | None:
@@ -82,15 +107,10 @@ class Symbol:
         if self == other:
             return 1
         exact = _divide_exactly(self._terms, _terms_of(other))
-        if exact is not None:
-            return exact
-        # A fresh factor counts as nonnegative, which a quotient is only for such operands.
-        if not (self.is_nonnegative and isinstance(other, int) and other > 0):
-            return Symbol.unknown()
-        return Symbol.named(f"{_UNKNOWN_MARK}{sorted(self._terms.items())}//{other}")
+        return Symbol.derived("//", self, other) if exact is None else exact
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return Symbol.unknown()
+        return Symbol.derived("//", other, self)
 
     def _undecided(self, *_: object) -> NoReturn:
         raise NotStatic
@@ -122,9 +142,17 @@ def is_static(shape: Shape | None) -> bool:
 
 def mentions(dim: Dim, size: Symbol) -> bool:
     """Whether `dim` is computed from that named size."""
-    name = size.name
-    factors = (f for term in dim.terms for f in term) if isinstance(dim, Symbol) else ()
-    return any(f == name or (f.startswith(_UNKNOWN_MARK) and repr(name) in f) for f in factors)
+    return size.name in _sources(dim)
+
+
+def any_integer(size: Symbol) -> Dim:
+    """A function of `size` that may be negative, unlike a factor: the difference of two."""
+    return size - Symbol.derived("negative part", size)
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether it is certain that `dim` is 0 or more."""
+    return dim.is_nonnegative if isinstance(dim, Symbol) else dim >= 0
 
 
 def format_shape(shape: Iterable[Dim] | None) -> str:
@@ -133,6 +161,11 @@ def format_shape(shape: Iterable[Dim] | None) -> str:
 
 def _terms_of(dim: Dim) -> _Terms:
     return dim._terms if isinstance(dim, Symbol) else {(): int(dim)}
+
+
+def _sources(dim: Dim) -> frozenset[str]:
+    factors = (factor for term in _terms_of(dim) for factor in term)
+    return frozenset().union(*(f.sources if isinstance(f, _Derived) else {f} for f in factors))
 
 
 def _sum(terms: Iterable[tuple[tuple[str, ...], int]]) -> Dim:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gerund.graph import Array, Dim, DType, Node, NotStatic, Symbol
+from gerund.graph.dims import any_integer, is_nonnegative
 from gerund.graph.dtypes import BOOL
 from gerund.ops.cuts import broadcast_cuts
 from gerund.ops.operator import DTypeRule, Operand, Operator, dtype_of
@@ -73,20 +74,18 @@ def _where_dtype(node: Node) -> DType:
     return common_dtype(node, (1, 2))
 
 
-def _is_nonnegative(dim: Dim) -> bool:
-    return dim.is_nonnegative if isinstance(dim, Symbol) else dim >= 0
-
-
 def _divide_dims(a: Dim, b: Dim) -> Dim:
-    if not (_is_nonnegative(a) and _is_nonnegative(b)) or b == 0:
+    if b != 0 and is_nonnegative(a) and is_nonnegative(b):
+        return a // b
+    if not (isinstance(a, Symbol) or isinstance(b, Symbol)) or b == 0:
         raise NotStatic
-    return a // b
+    return any_integer(Symbol.derived("Div", a, b))
 
 
 def _equal_dims(a: Dim, b: Dim) -> bool:
     if a == b:
         return True
-    if _is_nonnegative(a - b - 1) or _is_nonnegative(b - a - 1):
+    if is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1):
         return False
     raise NotStatic
 

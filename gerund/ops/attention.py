@@ -1,14 +1,16 @@
 """Attention and rotary position embeddings."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, Dim, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, FLOAT_TYPES
+from gerund.ops.cuts import UNDECIDED, aligned_axis
 from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     INDEX_TYPES,
     agreed,
@@ -171,7 +173,29 @@ def _rotary(node: Node, x: Array, cos: Array, sin: Array, positions: Array | Non
     return _merge_heads(result) if x.ndim == 3 else result
 
 
+def _attention_cuts(node: Node, query: Operand, *others: Operand | None) -> Iterator[Cut]:
+    axes = [operand and 0 for operand in (query, *others)]
+    if len(others) > 2 and (mask := others[2]):
+        axes[3] = aligned_axis(mask.shape, (query.shape[0], 1, 1, 1), 0)
+    if UNDECIDED not in axes:
+        yield Cut(tuple(axes), 0)
+
+
+def _rotary_cuts(
+    node: Node, x: Operand, cos: Operand, sin: Operand, positions: Operand | None = None
+) -> Iterator[Cut]:
+    axis = aligned_axis((positions or cos).shape[:1], x.shape[:1], 0)
+    if axis != UNDECIDED:
+        yield Cut((0, None, None, axis) if positions else (0, axis, axis), 0)
+
+
 OPERATORS = (
-    Operator("Attention", _attention_shape, _attention, _attention_dtype),
-    Operator("RotaryEmbedding", _rotary_shape, _rotary, typed(FLOAT_TYPES, indices=(3,))),
+    Operator("Attention", _attention_shape, _attention, _attention_dtype, cut=_attention_cuts),
+    Operator(
+        "RotaryEmbedding",
+        _rotary_shape,
+        _rotary,
+        typed(FLOAT_TYPES, indices=(3,)),
+        cut=_rotary_cuts,
+    ),
 )

@@ -40,6 +40,13 @@ def by_batch(node: Node, *inputs: Operand | None) -> Sequence[Cut]:
     return [Cut((0,), 0)]
 
 
+def leading_cuts(node: Node, *inputs: Operand | None) -> Iterator[Cut]:
+    """By the batch, for an operator whose every input has that as its first axis."""
+    batch = result_shape(node)[0]
+    if all(operand is None or operand.shape[:1] == (batch,) for operand in inputs):
+        yield Cut(tuple(operand and 0 for operand in inputs), 0)
+
+
 def result_shape(node: Node) -> Shape:
     shape = next(value.shape for value in node.outputs if value)
     assert shape is not None, "rules are asked only about nodes of known rank"

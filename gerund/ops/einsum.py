@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gerund.graph import Array, Node, Shape, format_shape
-from gerund.ops.operator import Operand, Operator
+from gerund.graph import Array, Dim, Node, Shape, format_shape
+from gerund.ops.cuts import UNDECIDED, result_shape
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import NUMBERS, broadcast, required
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -66,4 +67,23 @@ def _einsum(node: Node, *inputs: Array) -> Array:
     return np.asarray(np.einsum(*arguments, [numbers[label] for label in output], optimize=True))
 
 
-OPERATORS = (Operator("Einsum", _einsum_shape, _einsum, NUMBERS),)
+def _einsum_cuts(node: Node, *inputs: Operand) -> Iterator[Cut]:
+    terms, output = _labels(node, [len(x.shape) for x in inputs])
+    for axis, (label, size) in enumerate(zip(output, result_shape(node), strict=True)):
+        axes = tuple(
+            _labelled_axis(t, x.shape, label, size) for t, x in zip(terms, inputs, strict=True)
+        )
+        if UNDECIDED not in axes:
+            yield Cut(axes, axis)
+
+
+def _labelled_axis(term: list[_Label], shape: Shape, label: _Label, size: Dim) -> int | None:
+    if label not in term:
+        return None
+    axis = term.index(label)
+    if term.count(label) > 1 or shape[axis] not in (1, size):
+        return UNDECIDED
+    return None if shape[axis] == 1 else axis
+
+
+OPERATORS = (Operator("Einsum", _einsum_shape, _einsum, NUMBERS, cut=_einsum_cuts),)

@@ -135,6 +135,18 @@ def _gather_cuts(node: Node, x: Operand, indices: Operand) -> Iterator[Cut]:
             yield Cut((axis, None), axis if axis < along else axis + count - 1)
 
 
+def _element_cuts(node: Node, x: Operand, indices: Operand, *updates: Operand) -> Iterator[Cut]:
+    for axis, (size, count) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if axis != axis_of(node, len(x.shape)) and size == count:
+            yield Cut((axis,) * len(node.inputs), axis)
+
+
+def _gather_nd_cuts(node: Node, x: Operand, indices: Operand) -> Iterator[Cut]:
+    batch = node.attrs.get("batch_dims", 0)
+    for axis in range(len(indices.shape) - 1):
+        yield Cut((axis if axis < batch else None, axis), axis)
+
+
 OPERATORS = (
     Operator(
         "Gather",
@@ -150,14 +162,18 @@ OPERATORS = (
         _gather_elements_shape,
         lambda node, x, indices: x[_element_positions(node, x, indices)],
         _INDEXED,
+        cut=_element_cuts,
     ),
     Operator(
         "GatherND",
         _gather_nd_shape,
         lambda node, x, indices: x[_nd_positions(node, x, indices)],
         _INDEXED,
+        cut=_gather_nd_cuts,
     ),
     Operator("Scatter", _scatter_elements_shape, _scatter_elements, _INDEXED),
-    Operator("ScatterElements", _scatter_elements_shape, _scatter_elements, _INDEXED),
+    Operator(
+        "ScatterElements", _scatter_elements_shape, _scatter_elements, _INDEXED, cut=_element_cuts
+    ),
     Operator("ScatterND", _scatter_nd_shape, _scatter_nd, _INDEXED),
 )

@@ -1,17 +1,22 @@
 """Operators that copy elements to other places in a regular pattern."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import cast
 
 import numpy as np
 
-from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
+from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape, is_static
+from gerund.graph.dims import any_integer, is_nonnegative
+from gerund.graph.dtypes import INT64
 from gerund.ops.cuts import UNDECIDED, aligned_axis, along_other_axes, result_shape
 from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import (
     agreed,
     axis_of,
     broadcast,
+    capped,
     content,
     differ,
     exact_quotient,
@@ -66,6 +71,18 @@ def _concat_shape(node: Node, first: Operand, *others: Operand) -> Shape:
 
 def _concat(node: Node, *inputs: Array) -> Array:
     return np.concatenate(inputs, node.attrs["axis"])
+
+
+def _concat_dims(node: Node, *inputs: Operand) -> Array:
+    """The known sizes in a shape stay known beside those that are not."""
+    if node.output.dtype != INT64 or all(x.value is None for x in inputs):
+        return _concat(node, *map(content, inputs))
+    return _concat(node, *(_opaque(x.shape) if x.value is None else content(x) for x in inputs))
+
+
+def _opaque(shape: Shape) -> Array:
+    elements = [any_integer(Symbol.unknown()) for _ in range(math.prod(static(shape)))]
+    return np.array(elements, object).reshape(static(shape))
 
 
 def split_sizes(node: Node, x: Operand, split: Operand | None = None) -> Shape:
@@ -135,15 +152,17 @@ def slice_ranges(node: Node, x: Operand, *bounds: Operand | None) -> list[range]
 
 
 def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
-    if isinstance(start, Symbol) or isinstance(step, Symbol):
-        return Symbol.unknown()
-    if isinstance(size, int) and isinstance(end, int):
-        return len(_clamped_range(size, start, end, step))
-    if start == 0 and step > 0 and (end == size or (isinstance(end, int) and end >= _END)):
-        return (size + step - 1) // step
+    if is_static((size, start, end, step)):
+        return len(_clamped_range(*static((size, start, end, step))))
+    if isinstance(step, int) and step > 0:
+        end = size if isinstance(end, int) and end >= _END else end
+        if all(map(is_nonnegative, (start, end - start, size - end))):
+            return (end - start + step - 1) // step
+        if start == 0 and step == 1 and isinstance(size, int) and is_nonnegative(end):
+            return capped(cast(Symbol, end), size)
     if start == step == -1 and isinstance(end, int) and end <= -_END:
         return size
-    return Symbol.unknown()
+    return Symbol.derived("slice", size, start, end, step)
 
 
 def _slice_shape(node: Node, x: Operand, *bounds: Operand | None) -> Shape:
@@ -209,7 +228,7 @@ OPERATORS = (
         _concat_shape,
         _concat,
         typed(),
-        symbolic=lambda node, *inputs: _concat(node, *map(content, inputs)),
+        symbolic=_concat_dims,
         cut=_concat_cuts,
         moves_data=True,
     ),

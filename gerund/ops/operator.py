@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from gerund.graph import Array, Dim, DType, Node, NotStatic, Shape, Symbol
+from gerund.graph import Array, Dim, DType, Node, NotStatic, Shape, Symbol, Value
 
 
 class Operand(NamedTuple):
@@ -48,6 +48,15 @@ class Cut(NamedTuple):
     addend: int | None = None
     # Windows slide along the axis, so a part also reads the edges of its neighbours.
     halo: bool = False
+    # The axis along which the results after the first join, if that is another.
+    later_outputs: int | None = None
+
+    def results(self, node: Node) -> list[tuple[Value, int]]:
+        """Each output with the axis along which it joins; empty if the parts add up."""
+        if self.output is None:
+            return []
+        later = self.output if self.later_outputs is None else self.later_outputs
+        return [(v, later if index else self.output) for index, v in enumerate(node.outputs) if v]
 
     def axis(self, index: int) -> int | None:
         return self.inputs[index] if index < len(self.inputs) else None

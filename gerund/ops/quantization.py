@@ -256,6 +256,12 @@ def _integer_product_cuts(
             )
 
 
+def _linear_product_cuts(node: Node, a: Operand, *others: Operand) -> Iterator[Cut]:
+    a_scale, a_zero, b, _, _, y_scale, y_zero = others
+    if len(b.shape) == 2 and all(map(is_single, (a_scale, a_zero, y_scale, y_zero))):
+        yield from (Cut((axis,), axis) for axis in range(len(a.shape) - 1))
+
+
 _SCALED_CUTS = along_other_axes(_scaled_axes)
 
 
@@ -276,6 +282,12 @@ OPERATORS = (
         cut=_integer_product_cuts,
     ),
     Operator("ConvInteger", _integer_conv_shape, _integer_conv, _integer_dtype, cut=by_batch),
-    Operator("QLinearMatMul", _linear_product_shape, _linear_product, _linear_dtype),
+    Operator(
+        "QLinearMatMul",
+        _linear_product_shape,
+        _linear_product,
+        _linear_dtype,
+        cut=_linear_product_cuts,
+    ),
     Operator("QLinearConv", _linear_conv_shape, _linear_conv, _linear_dtype, cut=by_batch),
 )

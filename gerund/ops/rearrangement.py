@@ -7,6 +7,7 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.ops.convolution import overlap_add
+from gerund.ops.cuts import along_other_axes, by_batch
 from gerund.ops.operator import Operand, Operator, dtype_of
 from gerund.ops.rules import (
     NUMBER_TYPES,
@@ -169,10 +170,16 @@ def _write_cache(node: Node, cache: Array, update: Array, at: Array | None = Non
 
 
 OPERATORS = (
-    Operator("DepthToSpace", _to_space_shape, _to_space),
-    Operator("SpaceToDepth", _to_depth_shape, _to_depth),
+    Operator("DepthToSpace", _to_space_shape, _to_space, cut=by_batch),
+    Operator("SpaceToDepth", _to_depth_shape, _to_depth, cut=by_batch),
     Operator("Col2Im", _image_shape, _to_image, typed(indices=(1, 2)), (1, 2)),
-    Operator("Trilu", _triangle_shape, _triangle, typed(indices=(1,))),
+    Operator(
+        "Trilu",
+        _triangle_shape,
+        _triangle,
+        typed(indices=(1,)),
+        cut=along_other_axes(lambda node, x, *_: range(len(x.shape))[-2:]),
+    ),
     Operator("OneHot", _one_hot_shape, _one_hot, _one_hot_dtype, (1,)),
     Operator("ReverseSequence", _reversed_shape, _reversed, typed(indices=(1,))),
     Operator("TensorScatter", _cache_shape, _write_cache, typed(indices=(2,))),

@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM: one loop over time, and a cell for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ import numpy as np
 from gerund.graph import Array, Node, Shape
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.ops.activations import FLOAT_FUNCTIONS, PARAMETER_DEFAULTS
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
+from gerund.ops.products import matmul
 from gerund.ops.rearrangement import reverse_sequences
 from gerund.ops.rules import choice, expect_rank, expect_shape, typed
 
@@ -122,6 +123,14 @@ def _shapes(node: Node, gates: int, x: Operand, *others: Operand | None) -> list
     return [sequence, state, state][: len(node.outputs)]
 
 
+def _sample_cuts(node: Node, *inputs: Operand | None) -> Iterator[Cut]:
+    batch_first = node.attrs.get("layout", 0)
+    axis = 0 if batch_first else 1
+    axes = (axis, None, None, None, 0, axis, axis)
+    given = tuple(operand and own for operand, own in zip(inputs, axes, strict=False))
+    yield Cut(given, 0 if batch_first else 2, later_outputs=axis)
+
+
 def _unroll(
     cell: _Cell, layer: _Layer, projected: Array, lengths: Array, state: list[Array]
 ) -> list[Array]:
@@ -154,7 +163,7 @@ def _recurrent(name: str, gates: int, states: int, cell: _Cell, *defaults: str) 
             layer = _Layer(
                 node, recurrence[d], bias[d, rows:], peephole, functions[d * len(defaults) :]
             )
-            projected = (mirrored if backwards else x) @ weights[d].T + bias[d, :rows]
+            projected = matmul(mirrored if backwards else x, weights[d].T) + bias[d, :rows]
             state = [np.zeros((batch, size), x.dtype) if s is None else s[d] for s in initial]
             history, *final = _unroll(cell, layer, projected, lengths, state[:states])
             results.append([reverse_sequences(history, lengths) if backwards else history, *final])
@@ -166,6 +175,7 @@ def _recurrent(name: str, gates: int, states: int, cell: _Cell, *defaults: str) 
         lambda node, x, w, r, *others: _shapes(node, gates, x, w, r, *others),
         kernel,
         typed(FLOAT_TYPES, indices=(4,)),
+        cut=_sample_cuts,
     )
 
 

@@ -1,13 +1,13 @@
 """Resize and Upsample, one axis at a time."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol
-from gerund.ops.cuts import along_other_axes
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.operator import Cut, Operand, Operator
 from gerund.ops.rules import choice, normal_axes, operands, sizes_of, typed, unknown_shape, vector
 
 _TRANSFORMS = (
@@ -209,11 +209,18 @@ def _resize(node: Node, x: Array, *others: Array | None) -> Array:
 _RESIZE_TYPES = typed(alike=(0,), indices=(3,))
 
 
-def _resized_axes(node: Node, x: Operand, *others: Operand | None) -> list[int]:
-    # `sizes` would state the whole tensor's size for a part of it.
-    has_sizes = len(others) > 2 and _given(others[2])
-    stretches = enumerate(zip(x.shape, _stretches(node, x, *others), strict=True))
-    return [axis for axis, (size, stretch) in stretches if has_sizes or stretch != _Stretch(size)]
+def _resize_cuts(node: Node, x: Operand, *others: Operand | None) -> Iterator[Cut]:
+    if _transform(node) in ("tf_half_pixel_for_nn", "tf_crop_and_resize"):
+        # These move even the elements of an axis that keeps its size.
+        return
+    # Each part needs `sizes` of its own, unless they leave the axis out.
+    stated = 3 if len(others) > 2 and _given(others[2]) else None
+    if stated and node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return
+    listed = normal_axes(node.attrs.get("axes") or (), len(x.shape))
+    for axis, stretch in enumerate(_stretches(node, x, *others)):
+        if axis not in listed and stretch.output == x.shape[axis] and stretch.grown == stretch.base:
+            yield Cut((axis,), axis, shape_input=None if listed else stated)
 
 
 OPERATORS = (
@@ -223,9 +230,7 @@ OPERATORS = (
         _resize,
         _RESIZE_TYPES,
         (1, 2, 3),
-        cut=along_other_axes(_resized_axes),
+        cut=_resize_cuts,
     ),
-    Operator(
-        "Upsample", _resize_shape, _resize, _RESIZE_TYPES, (1,), cut=along_other_axes(_resized_axes)
-    ),
+    Operator("Upsample", _resize_shape, _resize, _RESIZE_TYPES, (1,), cut=_resize_cuts),
 )

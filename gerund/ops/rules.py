@@ -103,12 +103,25 @@ def broadcast(a: Shape, b: Shape) -> Shape:
         elif x == 1:
             dims.append(y)
         elif isinstance(x, Symbol):
-            dims.append(Symbol.unknown() if isinstance(y, Symbol) else y)
+            dims.append(_broadcast_symbols(x, y) if isinstance(y, Symbol) else y)
         elif isinstance(y, Symbol):
             dims.append(x)
         else:
             raise ValueError(f"the shapes {format_shape(a)} and {format_shape(b)} do not broadcast")
     return tuple(dims)
+
+
+def capped(size: Symbol, limit: int) -> Dim:
+    """The smaller of the two, as when a table of positions is sliced to a text's length."""
+    return Symbol.derived("min", size, limit) if limit else 0
+
+
+def _broadcast_symbols(x: Symbol, y: Symbol) -> Symbol:
+    for larger, smaller in ((x, y), (y, x)):
+        # A capped size is 1 wherever the whole size is, so the whole size is never stretched.
+        if larger in smaller.operands_of("min") or smaller in larger.operands_of("broadcast"):
+            return larger
+    return Symbol.derived("broadcast", *sorted((x, y), key=lambda dim: sorted(dim.terms.items())))
 
 
 def broadcast_shape(node: Node, first: Operand, *others: Operand) -> Shape:

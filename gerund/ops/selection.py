@@ -7,6 +7,7 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, INT64
+from gerund.ops.cuts import along_other_axes
 from gerund.ops.indexing import checked_indices
 from gerund.ops.operator import Operand, Operator, dtype_of
 from gerund.ops.rules import (
@@ -95,7 +96,14 @@ def _unique(node: Node, x: Array) -> list[Array]:
 
 
 OPERATORS = (
-    Operator("TopK", _top_shape, _top, _top_dtype, (1,)),
+    Operator(
+        "TopK",
+        _top_shape,
+        _top,
+        _top_dtype,
+        (1,),
+        cut=along_other_axes(lambda node, x, *_: [axis_of(node, len(x.shape), -1)]),
+    ),
     Operator(
         "NonZero",
         lambda node, x: (len(x.shape), Symbol.unknown()),

@@ -1,6 +1,7 @@
 """Operators that read or change only a tensor's shape."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -42,10 +43,17 @@ def _reshape_shape(node: Node, x: Operand, target: Operand) -> Shape:
         rest = _count(sizes_of(dims[:axis] + dims[axis + 1 :]))
         if rest == 0:
             raise ValueError(f"the -1 in {format_shape(asked)} is ambiguous beside a size of 0")
-        dims[axis] = size // rest
+        others = dims[:axis] + dims[axis + 1 :]
+        dims[axis] = _remainder(x.shape, others) if isinstance(rest, Symbol) else size // rest
     if differ(size, _count(dims)):
         raise ValueError(f"cannot reshape {format_shape(x.shape)} to {format_shape(asked)}")
     return sizes_of(dims)
+
+
+def _remainder(shape: Shape, others: Sequence[Dim]) -> Dim:
+    """What a -1 stands for. It does not depend on the sizes that both sides have."""
+    old, new = Counter(shape), Counter(others)
+    return _count([*(old - new).elements()]) // _count([*(new - old).elements()])
 
 
 def _count(dims: Sequence[Any]) -> Dim:

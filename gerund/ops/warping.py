@@ -10,6 +10,7 @@ import numpy as np
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.ops.convolution import conv_shape
+from gerund.ops.cuts import leading_cuts
 from gerund.ops.normalization import per_channel
 from gerund.ops.operator import Operand, Operator, dtype_of
 from gerund.ops.resize import cubic_weights
@@ -134,6 +135,6 @@ def _deformed_conv(
 
 
 OPERATORS = (
-    Operator("GridSample", _grid_shape, _grid_sample, _grid_dtype),
+    Operator("GridSample", _grid_shape, _grid_sample, _grid_dtype, cut=leading_cuts),
     Operator("DeformConv", _deformed_shape, _deformed_conv, FLOATS),
 )

@@ -6,9 +6,13 @@ from gerund.lower.cut.rows import check_rows_independent
 from tests.devices.networks import CONVOLUTIONS, ENCODER
 from tests.runtime.support import parse
 
+WIDE = "(float[n,m] x) => (float[n,m] y)"
+SIZES = "n = Shape<end=1>(x)  m = Shape<start=1>(x)"
+
 
 def model(body, signature="(float[n,4] x) => (float[n,4] y)"):
-    constants = "int64[1] zero = {0}, int64[1] one = {1}, int64[2] rows = {-1,4}"
+    constants = """int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2},
+        int64[2] rows = {-1,4}, float[1,3] table = {1,2,3}"""
     return parse(f"g {signature} <{constants}> {{ {body} }}")
 
 
@@ -21,6 +25,8 @@ def model(body, signature="(float[n,4] x) => (float[n,4] y)"):
         model("s = Shape(x)  f = ConstantOfShape(s)  y = Add(x, f)"),
         model("f = Flatten<axis=2>(x)  r = Relu(f)  y = Reshape(r, rows)"),
         model("t = Transpose(x)  s = Softmax<axis=0>(t)  y = Transpose(s)"),
+        model(f"{SIZES}  p = Slice(table, zero, m, one)  y = Add(x, p)", WIDE),
+        model(f"{SIZES}  r = Concat<axis=0>(n, one)  t = Tile(table, r)  y = Add(x, t)", WIDE),
         model("y = Add(x, z)", "(float[n,4] x, float[?,4] z) => (float[n,4] y)"),
     ],
     ids=lambda _: "",
@@ -41,6 +47,23 @@ def test_independent_rows_are_proven(network, optimisation):
         (
             model("[mix] q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)"),
             "DynamicQuantizeLinear 'mix'",
+        ),
+        *(
+            (model(f"{SIZES}  {count}  [mix] c = Cast<to=1>(k)  y = Add(x, c)", WIDE), "Cast 'mix'")
+            for count in (
+                "k = Div(n, m)",
+                "k = Div(two, n)",
+                "a = Div(n, two)  b = Div(a, two)  d = Div(b, two)  k = Div(d, two)",
+                "a = Sub(n, two)  k = Div(a, two)",
+            )
+        ),
+        (
+            model(
+                f"""{SIZES}  k = Sub(n, one)  t = Concat<axis=0>(n, k)  [mix] e = Expand(x, t)
+                y = ReduceSum(e, one)""",
+                WIDE,
+            ),
+            "Expand 'mix'",
         ),
         (model("y = Neg(x)", "(float[1,4] x) => (float[1,4] y)"), "no free first axis"),
         (model("y = Neg(x)", "(float[n,n] x) => (float[n,n] y)"), "another axis too"),

@@ -53,8 +53,7 @@ class Chooser:
                 options += (Choice(c, u) for c in cuts for u in STRATEGIES[strategy](self, node, c))
             if choice := next((option for option in options if self._works(node, *option)), None):
                 chosen[node] = choice
-                if (axis := choice.cut.output) is not None:
-                    splits.update((v, Split(axis, choice.units)) for v in node.outputs if v)
+                splits.update((v, Split(a, choice.units)) for v, a in choice.cut.results(node))
         return chosen
 
     def _works(self, node: Node, cut: Cut, units: Dim) -> bool:
@@ -64,7 +63,7 @@ class Chooser:
         if cut.halo:
             batch = size_of(node.output, 0)
             return bool(halo_rows(node, self._count)) and is_computable(batch, self._known_sizes)
-        made = [(v, cut.output) for v in node.outputs if v and cut.output is not None]
+        made = cut.results(node)
         needed = [units, *(size_of(value, axis) for value, axis in (*sliced, *made))]
         if cut.shape_input is not None:
             needed += node.output.shape or ()
@@ -74,7 +73,7 @@ class Chooser:
 
     def by_batch(self, node: Node, cut: Cut) -> Iterator[Dim]:
         batch = next((value.shape[0] for value in self._graph.inputs if value.shape), 1)
-        if cut.output == 0 and size_of(node.output, 0) == batch:
+        if cut.output == 0 and size_of(*cut.results(node)[0]) == batch:
             yield batch
 
     def by_height(self, node: Node, cut: Cut) -> Iterator[Dim]:
@@ -114,7 +113,7 @@ def _following(node: Node, cuts: list[Cut], splits: Mapping[Value, Split]) -> It
 
 def _leading_size(node: Node, cut: Cut) -> Dim:
     if cut.output is not None:
-        return size_of(node.output, cut.output)
+        return size_of(*cut.results(node)[0])
     return next(size_of(node.inputs[i], a) for i, a in enumerate(cut.inputs) if a is not None)
 
 

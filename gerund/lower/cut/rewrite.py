@@ -83,13 +83,12 @@ class _Rewriter:
         if cut.output is None:
             self._add_up(node, twin, cut.addend)
             return
-        split = Split(cut.output, units)
         if cut.shape_input is not None:
-            twin.inputs[cut.shape_input] = self._part_shape(node.output, split)
+            twin.inputs[cut.shape_input] = self._part_shape(node.output, Split(cut.output, units))
             if node.op_type == "Reshape":
                 twin.attrs["allowzero"], twin.opset = 1, NEWEST_OPSET
-        for value in filter(None, node.outputs):
-            self._splits[value] = split
+        for value, axis in cut.results(node):
+            split = self._splits[value] = Split(axis, units)
             self._twins[value].shape = self._local_shape(value, split)
         self._graph.add(twin)
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from gerund.errors import Code, GerundError
-from gerund.graph import Array, Dim, Graph, Node, Symbol, Value
+from gerund.graph import Array, Dim, Graph, Node, Shape, Symbol, Value
 from gerund.graph.dims import mentions
 from gerund.lower.cut.ways import is_multiple, rule_cuts, size_of
 from gerund.lower.planned import READS_ONLY_SHAPE
 from gerund.ops import infer_types
 from gerund.ops.operator import Cut
+from gerund.ops.rules import replaced
 
 _BATCH = Symbol.named("the batch")
 
@@ -31,12 +32,14 @@ def check_rows_independent(graph: Graph) -> None:
             content = contents.get(node.output)
             if content is None or _depends(content.flat):
                 counts.add(node.output)
+        elif (axis := _copied_axis(node, rows, counts, contents)) is not None:
+            rows[node.output] = axis
         else:
             cuts = (c for c in rule_cuts(node, contents) if _fits(node, c, rows, counts, contents))
             cut = next(cuts, None)
-            if cut is None or cut.output is None:
+            if cut is None:
                 _refuse(f"{node} is not known to keep the rows of a batch apart")
-            rows.update((value, cut.output) for value in node.outputs if value)
+            rows.update(cut.results(node))
     for name, value in graph.outputs.items():
         if rows.get(value) != 0 or size_of(value, 0) != _BATCH:
             _refuse(f"the output {name!r} does not have one row for each input row")
@@ -67,16 +70,30 @@ def _fits(
         if value in counts and (index != cut.shape_input or value not in contents):
             return False
     stated = None if cut.shape_input is None else node.input(cut.shape_input)
-    if stated and stated.constant is None and stated not in contents:
-        return False
-    shapes = [value.shape or () for value in node.outputs if value]
-    return all(
-        is_multiple(shape[cut.output], _BATCH)
-        and not _depends(
-            [shape[cut.output] // _BATCH, *shape[: cut.output], *shape[cut.output + 1 :]]
-        )
-        for shape in shapes
-    )
+    if stated and stated.constant is None:
+        if stated not in contents:
+            return False
+        # Expand's shape may be shorter than its result's, so axes count from the end.
+        own = cut.output - len(node.output.shape or ())
+        sizes = contents[stated].ravel().tolist()
+        if _depends(size for axis, size in enumerate(sizes, -len(sizes)) if axis != own):
+            return False
+    return all(_holds_rows(value.shape or (), axis) for value, axis in cut.results(node))
+
+
+def _holds_rows(shape: Shape, axis: int) -> bool:
+    others = replaced(shape, axis, shape[axis] // _BATCH)
+    return is_multiple(shape[axis], _BATCH) and not _depends(others)
+
+
+def _copied_axis(
+    node: Node, rows: Mapping[Value, int], counts: set[Value], contents: Mapping[Value, Array]
+) -> int | None:
+    """The axis along which a Tile makes copies of one tensor for every request."""
+    if node.op_type != "Tile" or node.input(0) in rows or node.input(0) in counts:
+        return None
+    repeats = tuple(contents[node.input(1)].flat) if node.input(1) in contents else ()
+    return next((axis for axis in range(len(repeats)) if _holds_rows(repeats, axis)), None)
 
 
 def _depends(dims: Iterable[Dim]) -> bool:
