@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from gerund.compiler import onnx_file, schemas, support
+from gerund.compiler import contrib, onnx_file, schemas, support
 from gerund.compiler.scope import Scope
 from gerund.compiler.tensors import TensorReader, declared_shape, named_dtype, require_tensor
 from gerund.errors import Code, GerundError
@@ -93,7 +93,7 @@ class Importer:
                 domain = schemas.standard_domain(node.domain)
                 opset = opsets.get(domain, 1)
                 schema = self._schema(node.op_type, opset, domain)
-                if not support.is_supported(
+                if (domain, node.op_type) not in contrib.EXPANSIONS and not support.is_supported(
                     node.op_type, domain, opset, schema, reference=self._reference
                 ):
                     unknown.append((domain, node.op_type))
@@ -145,7 +145,11 @@ class Importer:
             return scope.define(proto.output[0], value)
         if not built_in:
             with blaming(what):
-                function = schemas.function_body(schema, opset, proto, inputs) if schema else None
+                function = (
+                    schemas.function_body(schema, opset, proto, inputs)
+                    if schema
+                    else contrib.expansion(domain, proto, inputs)
+                )
             if function:
                 return self._inline(scope, name, proto, inputs, function)
             if not (self._reference and has_reference(proto.op_type, domain, opset)):

@@ -6,6 +6,8 @@ from gerund.compiler.passes.constant_folding import CONSTANT_FOLDING
 from gerund.compiler.passes.control_flow import CONTROL_FLOW
 from gerund.compiler.passes.dead_code import DEAD_CODE
 from gerund.compiler.passes.dimension_adjust import DIMENSION_ADJUST
+from gerund.compiler.passes.quantized_operators import QUANTIZED_OPERATORS
+from gerund.compiler.passes.row_gathers import ROW_GATHERS
 from gerund.compiler.passes.shapes import SHAPES
 from gerund.compiler.passes.snapshot import SNAPSHOT
 from gerund.compiler.passes.transposes import TRANSPOSES
@@ -20,4 +22,6 @@ PIPELINE = (
     COMMON_SUBEXPRESSIONS,
     SHAPES,
     DIMENSION_ADJUST,
+    ROW_GATHERS,
+    QUANTIZED_OPERATORS,
 )
