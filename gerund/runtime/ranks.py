@@ -1,6 +1,7 @@
 """One rank of a model that is spread over several devices. Rank 0 leads and answers."""
 
 import contextlib
+import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -34,6 +35,8 @@ class RankModel(LoadedModel):
         group: Group,
     ) -> None:
         self._group, self.rank = group, group.rank
+        # Held for a whole round, so that the messages of two callers never mix.
+        self._turn = threading.RLock()
         self._resources = contextlib.ExitStack()
         self._resources.callback(group.leave)
         _, reports = self._together(lambda: self._load_part(compiled, options, variables))
@@ -79,13 +82,27 @@ class RankModel(LoadedModel):
         seed: int | None = None,
         probe: Probe | None = None,
         variables: Mapping[str, Array] | None = None,
+        checkpoint: Callable[[], None] | None = None,
     ) -> RunResult:
         """Every rank computes from rank 0's inputs and seed, and gets the whole outputs."""
-        self._check_open()
-        if self.rank:
+        # Rank 0 takes its variables first, so graphs that share them run in one order everywhere.
+        with self._turn, self._variable_lock:
+            self._check_open()
+            if not self.rank:
+                return self._lead_run(inputs, outputs, allocate, seed, probe, variables)
             if (command := self._group.listen()) is None:
                 raise GerundError(Code.WORKER_FAILED, "rank 0 has closed the model")
             return self._obey_run(command, outputs)
+
+    def _lead_run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Collection[str] | None,
+        allocate: Allocate | None,
+        seed: int | None,
+        probe: Probe | None,
+        variables: Mapping[str, Array] | None,
+    ) -> RunResult:
         try:
             arrays = bind_inputs(self.runner.graph, inputs)
             check_names("output", outputs or (), self.runner.graph.outputs)
@@ -105,7 +122,7 @@ class RankModel(LoadedModel):
         sent |= {f"variable {name}": array for name, array in (variables or {}).items()}
         self._group.tell(Message("run", fields, sent))
         settings = {"outputs": outputs, "allocate": allocate, "variables": variables}
-        return self._run_together(inputs, seed, joiner, **settings)
+        return self._run_together(inputs, seed, joiner, checkpoint=checkpoint, **settings)
 
     def follow(self) -> None:
         while command := self._group.listen():
@@ -165,10 +182,11 @@ class RankModel(LoadedModel):
 
     def describe_plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """Rank 0's plan, with the cut and each device's memory and collectives."""
-        self._check_open()
         given = {name: list(shape) for name, shape in (shapes or {}).items()}
-        self._group.tell(Message("describe", {"shapes": given}))
-        return self._describe_together(given)
+        with self._turn:
+            self._check_open()
+            self._group.tell(Message("describe", {"shapes": given}))
+            return self._describe_together(given)
 
     def _describe_together(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Any]:
         plans: list[dict[str, Any]] = []
@@ -233,7 +251,8 @@ class RankModel(LoadedModel):
             raise GerundError(Code.INVALID_MODEL, f"deadlock: {'; '.join(states)}")
 
     def close(self) -> None:
-        self._resources.close()
+        with self._turn:
+            self._resources.close()
 
 
 def _weight_bytes(values: Sequence[Value]) -> int:

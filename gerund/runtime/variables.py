@@ -11,7 +11,7 @@ class Variables:
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
         # Held for the whole run of a graph that uses variables.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._other_ranks: dict[int, Variables] = {}
 
     def of_rank(self, rank: int) -> "Variables":
