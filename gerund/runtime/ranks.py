@@ -89,7 +89,7 @@ class RankModel(LoadedModel):
         with self._turn, self._variable_lock:
             self._check_open()
             if not self.rank:
-                return self._lead_run(inputs, outputs, allocate, seed, probe, variables)
+                return self._lead_run(inputs, outputs, allocate, seed, probe, variables, checkpoint)
             if (command := self._group.listen()) is None:
                 raise GerundError(Code.WORKER_FAILED, "rank 0 has closed the model")
             return self._obey_run(command, outputs)
@@ -102,6 +102,7 @@ class RankModel(LoadedModel):
         seed: int | None,
         probe: Probe | None,
         variables: Mapping[str, Array] | None,
+        checkpoint: Callable[[], None] | None,
     ) -> RunResult:
         try:
             arrays = bind_inputs(self.runner.graph, inputs)

@@ -68,3 +68,31 @@ def test_the_passes_settle():
     reports = []
     compile_model(source, on_pass=lambda report, _: reports.append(report))
     assert max(report.round for report in reports if report.rewrites) <= 2
+
+
+TABLE = "w = Constant<value = float[4,1] {1,2,3,4}>()  p = Slice(w, v0, n, v0)"
+
+
+def test_a_table_sliced_to_a_size_keeps_that_size_when_it_is_broadcast():
+    source = model(f"{TABLE}  a = Add(x, p)  y = Mul(p, a)")
+    graph = assert_matches_onnxruntime(source, *feeds((2, 0, 6), (2, 1, 6), (2, 4, 6))).graph
+    assert graph.outputs["y"].shape == graph.inputs[0].shape
+    assert "do not broadcast" in refusal(run, source, *feeds((2, 5, 6)))
+
+
+def test_a_table_sliced_past_its_end_is_as_long_as_the_table():
+    source = model(f"{TABLE}  y = Shape(p)")
+    assert_matches_onnxruntime(source, *feeds((2, 3, 6), (2, 9, 6)))
+
+
+def test_a_size_that_is_not_followed_leaves_the_others_known():
+    source = model("""f = Cast<to = 1>(n)  k = Cast<to = 7>(f)
+        t = Concat<axis = 0>(b, k, v2, v3)  y = Reshape(e, t)""")
+    graph = assert_matches_onnxruntime(source, *feeds((2, 5, 6))).graph
+    batch, _, *rest = graph.outputs["y"].shape
+    assert (batch, rest) == (graph.inputs[0].shape[0], [2, 3])
+
+
+def test_a_quotient_that_may_be_negative_is_not_taken_for_a_size():
+    source = model("m = Sub(n, v6)  k = Div(m, v2)  p = Slice(e, v0, k, v2)  y = Shape(p)")
+    assert_matches_onnxruntime(source, *feeds((1, 1, 6), (1, 5, 6), (1, 10, 6)))

@@ -1,5 +1,6 @@
 """The passes, in the order in which each round runs them."""
 
+from gerund.compiler.passes.attention import ATTENTION
 from gerund.compiler.passes.casts import CASTS
 from gerund.compiler.passes.common_subexpressions import COMMON_SUBEXPRESSIONS
 from gerund.compiler.passes.constant_folding import CONSTANT_FOLDING
@@ -24,4 +25,5 @@ PIPELINE = (
     DIMENSION_ADJUST,
     ROW_GATHERS,
     QUANTIZED_OPERATORS,
+    ATTENTION,
 )

@@ -1,7 +1,7 @@
 """Takes the row numbers out of `x[arange(len(x)), columns]`.
 
-Exporters read an attention mask, or one token of each text, that way. The row numbers hide that each
-row of the result comes from the same row of `x`, so the model could be neither batched nor cut.
+Exporters read an attention mask, or one token of each text, that way. The row numbers hide that
+each row of the result comes from the same row of `x`, which keeps a model from being batched.
 """
 
 from collections.abc import Iterator, Mapping
