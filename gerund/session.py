@@ -36,10 +36,15 @@ class Session:
     """Graphs on one device that share their variables. Any thread may call any method."""
 
     def __init__(
-        self, device: str = "cpu", *, threads: int | None = None, cut: str | None = None
+        self,
+        device: str = "cpu",
+        *,
+        threads: int | None = None,
+        cut: str | None = None,
+        tf32: bool = False,
     ) -> None:
         parse_devices(device)
-        self._options = LoadOptions(device, threads, cut=cut)
+        self._options = LoadOptions(device, threads, cut=cut, tf32=tf32)
         self._variables = Variables()
         self._graphs: dict[Hashable, _Entry] = {}
 

@@ -19,4 +19,6 @@ def open_driver(device: str, options: DriverOptions) -> Driver:
         from gerund.drivers.emulator.driver import EmulatorDriver
 
         return EmulatorDriver(options)
-    raise GerundError(Code.UNSUPPORTED, "this release has no cuda driver: choose cpu or emulator")
+    from gerund.drivers.cuda.driver import CudaDriver
+
+    return CudaDriver(int(device.partition(":")[2] or 0), options)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gerund.drivers.collectives.group import Group
-from gerund.errors import GerundError
+from gerund.errors import Code, GerundError
 from gerund.graph import Array, Node
 from gerund.lower.target import Target
 from gerund.plan.tasks import Kernel, Task
@@ -19,6 +19,15 @@ class DriverOptions:
     guard: bool = True
     # The model's ranks, for collective tasks.
     group: Group | None = None
+    # Whether a GPU may round the factors of float32 products to TF32.
+    tf32: bool = False
+
+
+class DeviceLost(GerundError):
+    """The device cannot be used again by this process."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.WORKER_FAILED, f"{message}; the device is lost to this process")
 
 
 class TaskFault(GerundError):

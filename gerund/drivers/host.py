@@ -8,6 +8,7 @@ from gerund.drivers.contract import TaskFault
 from gerund.drivers.guard import NumpyGuard
 from gerund.errors import GerundError
 from gerund.graph import Array
+from gerund.graph.dtypes import FLOAT64
 from gerund.ops import evaluate
 from gerund.plan.layouts import to_logical
 from gerund.plan.tasks import ARENA, Buffer, NodeTask
@@ -51,3 +52,21 @@ def run_host_task(
         # Rounding a fused result to float16 can overflow after its last step was seen.
         watch.note(task.node.outputs, results)
     return watch is not None and watch.tripped
+
+
+def summarise(array: Array, bins: int = 0) -> list[float]:
+    """A `StatisticsTask` in numpy."""
+    x = np.abs(array).astype(FLOAT64) if array.dtype.kind == "c" else array.astype(FLOAT64)
+    finite = x[np.isfinite(x)]
+    extremes = finite.min(initial=np.inf), finite.max(initial=-np.inf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = finite.sum(), np.square(finite).sum(), np.isnan(x).sum(), np.isinf(x).sum()
+    return [*extremes, *sums, *(count_bins(finite, *extremes, bins) if bins else ())]
+
+
+def count_bins(finite: Array, low: float, high: float, bins: int) -> list[int]:
+    # Halved, since the width of a float64 range may itself overflow.
+    width = high / 2 - low / 2
+    places = (finite / 2 - low / 2) / width * bins if width > 0 else np.zeros(finite.size)
+    counts = np.bincount(places.astype(np.intp).clip(0, bins - 1), minlength=bins)
+    return [int(count) for count in counts]

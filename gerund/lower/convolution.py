@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from gerund.lower.elementwise import epilogues
 from gerund.lower.expression import Elementwise, Expression
 from gerund.lower.fusion import Fuser
 from gerund.lower.terms import build_expression
+from gerund.ops.windows import Window, conv_window, transposed_window
 
 
 class Normalization(NamedTuple):
@@ -36,6 +38,17 @@ class Convolution:
     padding: tuple[tuple[int, int], ...]
     normalization: Normalization | None = field(repr=False)
     epilogue: Expression
+
+    def window(self, image: tuple[int, ...]) -> Window:
+        """With the zeros of a fused Pad counted as padding."""
+        if self.node.op_type == "ConvTranspose":
+            return transposed_window(self.node, image, self.weights.shape)
+        sizes = (size + sum(pair) for size, pair in zip(image[2:], self.padding, strict=True))
+        window = conv_window(self.node, (*image[:2], *sizes), self.weights.shape)
+        before, after = zip(*self.padding, strict=True)
+        return window._replace(
+            begin=tuple(map(add, window.begin, before)), end=tuple(map(add, window.end, after))
+        )
 
 
 def fuse_convolutions(fuser: Fuser) -> None:

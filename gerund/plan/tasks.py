@@ -144,9 +144,15 @@ class CopyTask(_Transfer):
 class StatisticsTask(_Transfer):
     """Writes six float64 to `target`: min, max, sum and sum of squares of the finite elements
     of `source`, then its counts of NaN and of Inf. With no finite element min is +inf and max -inf.
+
+    Any further elements of `target` get a histogram: the counts in equal bins from min to max.
     """
 
     kind = "statistics"
+
+    @property
+    def bins(self) -> int:
+        return self.target.shape[0] - 6
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,8 @@ class LoadOptions:
     memory_limit: int | None = None
     # With several devices: "batch", "height" or "weights". None picks by an estimate.
     cut: str | None = None
+    # Whether `cuda` may round the factors of float32 products and convolutions to TF32.
+    tf32: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from gerund.runtime.cache import PlanCache, ReadyPlan
 
 class Device:
     def __init__(self, options: LoadOptions, group: Group) -> None:
-        settings = DriverOptions(options.threads, options.guard, group)
+        settings = DriverOptions(options.threads, options.guard, group, options.tf32)
         self.driver = open_driver(options.device, settings)
         self.guard = options.guard
         self.kernels: dict[Node, Kernel] = {}

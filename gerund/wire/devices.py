@@ -16,7 +16,8 @@ def parse_devices(text: str) -> tuple[str, int]:
         if (found := _DEVICE.fullmatch(name)) is None:
             raise GerundError(
                 Code.INVALID_ARGUMENT,
-                f"unknown device {name[:100]!r}: choose cpu, emulator or a list like cpu:0,cpu:1",
+                f"unknown device {name[:100]!r}: choose cpu, emulator, cuda or "
+                "a list like cpu:0,cpu:1",
             )
         kinds.add(found[1])
         indices += [int(found[2])] if found[2] else []

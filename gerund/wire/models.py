@@ -47,6 +47,8 @@ class ModelOptions:
     save_inputs: bool = True
     # With several devices: "batch", "height" or "weights". None picks by an estimate.
     cut: str | None = None
+    # Whether `cuda` may round the factors of float32 products and convolutions to TF32.
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         for key in ("threads", "max_batch", "run_limit"):

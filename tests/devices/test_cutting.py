@@ -34,6 +34,7 @@ def collectives(model):
     ],
     ids=lambda parameter: parameter if isinstance(parameter, str) else "",
 )
+@pytest.mark.parametrize("device", ["emulator", "cpu"])
 def test_a_cut_model_answers_as_one(network, sample, cut, kinds, count, device):
     with spread(network, count, cut, device, optimisation=int(count != 4)) as model:
         for batch in (1, 5):

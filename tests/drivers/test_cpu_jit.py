@@ -3,8 +3,8 @@ import mmap
 import numpy as np
 import pytest
 
+from gerund.drivers.cache import ObjectCache, default_directory
 from gerund.drivers.cpu import jit, pages
-from gerund.drivers.cpu.cache import ObjectCache, default_directory
 from gerund.drivers.cpu.kernels.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants
 from tests.drivers.harness import machine_with

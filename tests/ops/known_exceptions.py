@@ -9,7 +9,7 @@ class Excuse(NamedTuple):
     reason: str
     # The model is refused with an error; otherwise it runs, and its outputs differ.
     refused: bool = False
-    devices: tuple[str, ...] = ("emulator", "cpu")
+    devices: tuple[str, ...] = ("emulator", "cpu", "cuda")
 
     def covers(self, name, device):
         return device in self.devices and bool(re.fullmatch(self.pattern, name))

@@ -92,6 +92,9 @@ cut_option = click.option(
     type=click.Choice(["batch", "height", "weights"]),
     help="How to spread the model over several devices.  [default: by an estimate]",
 )
+tf32_option = click.option(
+    "--tf32", is_flag=True, help="On cuda, multiply float32 as TF32: faster, with 10 fraction bits."
+)
 threads_option = click.option(
     "--threads",
     type=click.IntRange(min=1),

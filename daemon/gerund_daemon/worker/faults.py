@@ -1,14 +1,21 @@
-"""A Python exception fails one request, not the worker."""
+"""A Python exception fails one request, not the worker, unless it lost the device."""
 
 import json
+import os
 import sys
 import traceback
 
+from gerund.drivers.contract import DeviceLost
 from gerund.errors import Code, GerundError
 
 
 def as_gerund_error(error: Exception) -> GerundError:
     """What the caller is told. A bug's traceback goes to the log, on one line."""
+    if isinstance(error, DeviceLost):
+        cause = json.dumps(error.message)
+        print(f"level=error event=device_lost cause={cause}", file=sys.stderr, flush=True)
+        # Only a new process gets the device back, and the daemon starts one.
+        os._exit(1)
     if isinstance(error, GerundError):
         return GerundError(error.code, error.message)
     if isinstance(error, MemoryError):

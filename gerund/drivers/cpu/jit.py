@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from gerund.drivers.cpu.cache import ObjectCache, default_directory
+from gerund.drivers.cache import ObjectCache, default_directory
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import Spec, TileCode
 

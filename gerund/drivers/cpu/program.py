@@ -10,11 +10,10 @@ import numpy as np
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import TaskFault
 from gerund.drivers.cpu.device import Device
-from gerund.drivers.cpu.kernels.statistics import summarise_on_host
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.table import CollectiveHandler, Table, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
-from gerund.drivers.host import buffer_array, run_host_task
+from gerund.drivers.host import buffer_array, run_host_task, summarise
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT64
@@ -103,7 +102,7 @@ class CpuProgram:
             tripped = handler.collective.run(position, arena, slots) and self._device.context.guard
         elif isinstance(task, StatisticsTask):
             source, target = (buffer_array(b, arena, slots) for b in (task.source, task.target))
-            target[...] = summarise_on_host(source)
+            target[...] = summarise(source, task.bins)
         else:
             assert isinstance(task, NodeTask)
             tripped = run_host_task(task, position, arena, slots, seed, self._device.context.guard)

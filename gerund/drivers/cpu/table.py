@@ -114,7 +114,7 @@ class _StatisticsHandler(CpuHandler):
         super().__init__(table, context, task)
         self.on_host = task.source.dtype not in statistics.TYPES
         if not self.on_host:
-            self.launch = statistics.bind(context, task.source)
+            self.launch = statistics.bind(context, task.source, task.bins)
 
 
 class CollectiveHandler(CpuHandler):

@@ -2,45 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from gerund.drivers.cpu.dsl import Val
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode
-from gerund.graph import Layout
-from gerund.plan.tasks import Sizes
-
-# A size, then each tensor's stride along it, in elements.
-Axis: TypeAlias = tuple[int, ...]
+from gerund.plan.layouts import Axis
 
 # Tiles start on a multiple of this, so that threads seldom write to one cache line.
 _TILE_MULTIPLE = 64
 # What starting on a row costs, in elements.
 _ROW_COST = 32
-
-
-def strides_of(shape: Sizes, layout: Layout, rank: int = 0) -> list[int]:
-    """By logical axis, broadcast to `rank`: an axis of size 1 has stride 0."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(layout or range(len(shape))):
-        if shape[axis] != 1:
-            strides[axis] = step
-            step *= shape[axis]
-    return [0] * (rank - len(shape)) + strides
-
-
-def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
-    """As few axes as cover `shape`, from the first tensor's innermost outwards."""
-    axes = [axis for axis in zip(shape, *strides, strict=True) if axis[0] != 1]
-    axes.sort(key=lambda axis: axis[1])
-    merged = axes[:1]
-    for axis in axes[1:]:
-        size, *inner = merged[-1]
-        if [size * stride for stride in inner] == list(axis[1:]):
-            merged[-1] = (size * axis[0], *inner)
-        else:
-            merged.append(axis)
-    return merged or [(1,) * (len(strides) + 1)]
 
 
 def plan_walk(

@@ -21,6 +21,7 @@ from gerund_client.cli.parameters import (
     device_option,
     guard_option,
     optimisation_option,
+    tf32_option,
     threads_option,
 )
 from gerund_client.cli.text import bytes_text, duration_text
@@ -41,6 +42,7 @@ _STARTUP_SECONDS = 3
 @device_option
 @cut_option
 @threads_option
+@tf32_option
 @optimisation_option
 @click.option(
     "--shape",

@@ -9,12 +9,13 @@ from gerund.drivers.cpu.dsl import Val, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
 from gerund.drivers.cpu.kernels.strided import Element, is_copyable
 from gerund.drivers.cpu.tile import TileCode
-from gerund.drivers.cpu.walk import Walk, coalesce, plan_walk, strides_of
+from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import INT64
 from gerund.ops.indexing import index_error
 from gerund.ops.operator import dtype_of
 from gerund.ops.rules import axis_of
+from gerund.plan.layouts import coalesce, strides_of
 
 OP_TYPES = frozenset({"Gather", "GatherElements"})
 

@@ -5,11 +5,11 @@ from types import MappingProxyType
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
 from gerund.drivers.cpu.kernels.strided import Copier, is_copyable
-from gerund.drivers.cpu.walk import strides_of
 from gerund.graph import Node
 from gerund.ops import movement
 from gerund.ops.generators import fill_value
 from gerund.ops.rules import axis_of
+from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 
 _INPUT, _OUTPUT = Ref.input(0), Ref.output()

@@ -4,9 +4,9 @@ import numpy as np
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes, operands_of
 from gerund.drivers.cpu.kernels.strided import Copier, is_copyable
-from gerund.drivers.cpu.walk import strides_of
 from gerund.graph import Node
 from gerund.ops.padding import pad_amounts, pad_mode
+from gerund.plan.layouts import strides_of
 
 OP_TYPES = frozenset({"Pad"})
 

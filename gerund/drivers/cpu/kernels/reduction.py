@@ -12,12 +12,13 @@ from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, computed_as, re
 from gerund.drivers.cpu.emitter import NATIVE_TYPES, check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
 from gerund.drivers.cpu.tile import TileCode
-from gerund.drivers.cpu.walk import Walk, coalesce, plan_walk, strides_of
+from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import BOOL, FLOAT64, FLOAT_TYPES
 from gerund.lower.expression import Check, check_for
 from gerund.ops.operator import dtype_of
 from gerund.ops.reductions import keeps_dims, reduce_axes
+from gerund.plan.layouts import coalesce, strides_of
 
 _FLOATS_ONLY = frozenset({"ReduceL2", "ReduceLogSum", "ReduceMean"})
 _EXTREMES = frozenset({"ReduceMax", "ReduceMin"})

@@ -1,4 +1,4 @@
-"""The six numbers of a `StatisticsTask`, in one pass whose result no thread count changes."""
+"""A `StatisticsTask`: one pass whose result no thread count changes, and one for a histogram."""
 
 import math
 import operator
@@ -10,8 +10,8 @@ from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, fma, reduce, se
 from gerund.drivers.cpu.emitter import NATIVE_TYPES
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
 from gerund.drivers.cpu.tile import TileCode
-from gerund.graph import Array, DType
-from gerund.graph.dtypes import FLOAT64, FLOAT_TYPES
+from gerund.graph import DType
+from gerund.graph.dtypes import FLOAT64, FLOAT_TYPES, INT32, INT64
 from gerund.plan.tasks import Buffer
 
 TYPES = NATIVE_TYPES
@@ -75,10 +75,13 @@ class Summarise:
         return [reduce(total.value, fold) for total, fold in zip(totals, _FOLDS, strict=True)]
 
 
-def _contributions(x: Val, lanes: Lanes) -> list[Val]:
+def _is_finite(x: Val, lanes: Lanes) -> Val:
     finite = abs(x) < math.inf
-    if isinstance(lanes, Partial):
-        finite &= lanes.mask
+    return finite & lanes.mask if isinstance(lanes, Partial) else finite
+
+
+def _contributions(x: Val, lanes: Lanes) -> list[Val]:
+    finite = _is_finite(x, lanes)
     low, high, kept = (select(finite, x, empty) for empty in _EMPTY[:3])
     return [low, high, kept, kept * kept, x.is_nan().to(FLOAT64), (abs(x) == math.inf).to(FLOAT64)]
 
@@ -95,30 +98,52 @@ class Combine:
             target[i] = total.value
 
 
+@dataclass(frozen=True)
+class CountBins:
+    """Follows the six numbers, since the bins span the range that they found."""
+
+    dtype: DType
+
+    def emit(self, k: TileCode) -> None:
+        source, target = k.pointer(self.dtype), k.pointer(FLOAT64)
+        count, bins = k.integers(2)
+        half, counts = k.lanes // 2, k.thread_scratch(INT64)
+        # Each lane counts apart, since neighbours often share a bin. A last bin takes the rest.
+        for i in k.range((bins + 1) * half):
+            counts[i] = 0
+        low, scale = target[0] * 0.5, bins.to(FLOAT64)
+        width = target[1] * 0.5 - low
+        width = select(width > 0, width, math.inf)
+        places = k.stack(INT32, half)
+        for i, lanes in k.vectors(0, count, half):
+            x = source.load(i, lanes).to(FLOAT64)
+            place = ((x * 0.5 - low) / width * scale).at_most(scale - 1)
+            places.store(0, select(_is_finite(x, lanes), place, scale).to(INT32))
+            for lane in range(half):
+                counts[places[lane].to(INT64) * half + lane] += 1
+        for i in k.range(bins):
+            target[i + len(_EMPTY)] = reduce(counts.load(i * half, half), operator.add).to(FLOAT64)
+
+
 def compile_for(context: Context, dtype: DType) -> tuple[int, int]:
     return context.compile(Summarise(dtype)), context.compile(Combine())
 
 
-def bind(context: Context, source: Buffer) -> CpuLaunch:
+def bind(context: Context, source: Buffer, bins: int) -> CpuLaunch:
     summarise, combine = compile_for(context, source.dtype)
     count = math.prod(source.shape)
     tiles = min(max(count // _SMALLEST_TILE // 2 * 2, 1), _MOST_TILES)
     per_tile = -(-count // (tiles * 64)) * 64
-    if tiles == 1:
-        return CpuLaunch([Phase(summarise, 1, (Ref.input(0), Ref.output()), (count, per_tile))])
-    # Tasks run one at a time, so they can all use the same room.
-    partials = Ref.packed(context.pack("statistics", (), lambda: np.zeros(_MOST_TILES * _PARTIAL)))
-    return CpuLaunch(
-        [
-            Phase(summarise, tiles, (Ref.input(0), partials), (count, per_tile)),
-            Phase(combine, 1, (partials, Ref.output()), (tiles,)),
+    ends = Ref.input(0), Ref.output()
+    phases = [Phase(summarise, 1, ends, (count, per_tile))]
+    if tiles > 1:
+        # Tasks run one at a time, so they can all use the same room.
+        room = context.pack("statistics", (), lambda: np.zeros(_MOST_TILES * _PARTIAL))
+        phases = [
+            Phase(summarise, tiles, (Ref.input(0), Ref.packed(room)), (count, per_tile)),
+            Phase(combine, 1, (Ref.packed(room), Ref.output()), (tiles,)),
         ]
-    )
-
-
-def summarise_on_host(array: Array) -> list[float]:
-    """For element types that native code does not read, such as float8."""
-    x = np.abs(array).astype(FLOAT64) if array.dtype.kind == "c" else array.astype(FLOAT64)
-    finite = x[np.isfinite(x)]
-    extremes = finite.min(initial=math.inf), finite.max(initial=-math.inf)
-    return [*extremes, finite.sum(), finite @ finite, np.isnan(x).sum(), np.isinf(x).sum()]
+    if not bins:
+        return CpuLaunch(phases)
+    phases.append(Phase(context.compile(CountBins(source.dtype)), 1, ends, (count, bins)))
+    return CpuLaunch(phases, 0, (bins + 1) * context.machine.lanes // 2 * INT64.itemsize)

@@ -10,9 +10,10 @@ from gerund.drivers.cpu.dsl import Pointer, Val, shuffle, transpose
 from gerund.drivers.cpu.emitter import check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
 from gerund.drivers.cpu.tile import TileCode
-from gerund.drivers.cpu.walk import Axis, Walk, coalesce, plan_walk
+from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import DType, Value
 from gerund.lower.expression import Check, check_for
+from gerund.plan.layouts import Axis, coalesce
 
 # The side of the squares that a transpose goes through, in elements.
 _SQUARE = 32

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from operator import add
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.convolution import Convolution
-from gerund.ops.windows import Window, conv_window, transposed_window
 from gerund.plan.tasks import Sizes
 
 
@@ -20,7 +18,7 @@ class Filters:
     """`channels` and `count` are the inputs and the outputs of one group."""
 
     def __init__(self, form: Convolution) -> None:
-        self._form = form
+        self._form, self.window = form, form.window
         attrs, (first, second, *kernel) = form.node.attrs, form.weights.shape
         self.is_transposed = form.node.op_type == "ConvTranspose"
         self.kernel: Sizes = tuple(kernel)
@@ -45,18 +43,6 @@ class Filters:
             and is_modest((self.strides, self.dilations))
             and (form.bias is None or form.bias.shape == outputs)
             and (form.normalization is None or form.normalization.factor.shape == outputs)
-        )
-
-    def window(self, image: Sizes) -> Window:
-        """With the zeros of a fused Pad counted as padding."""
-        form = self._form
-        if self.is_transposed:
-            return transposed_window(form.node, image, form.weights.shape)
-        sizes = (size + sum(pair) for size, pair in zip(image[2:], form.padding, strict=True))
-        window = conv_window(form.node, (*image[:2], *sizes), form.weights.shape)
-        before, after = zip(*form.padding, strict=True)
-        return window._replace(
-            begin=tuple(map(add, window.begin, before)), end=tuple(map(add, window.end, after))
         )
 
     def pack(self, context: Context, how: Hashable, arrange: Callable[[Array], Array]) -> Array:

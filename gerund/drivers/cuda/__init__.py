@@ -1,0 +1,1 @@
+"""The `cuda` driver: one NVIDIA GPU."""

@@ -1,0 +1,67 @@
+"""The `cuda` driver."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+from gerund.drivers.contract import DriverOptions
+from gerund.drivers.cuda.device import STREAMS, Device
+from gerund.drivers.cuda.emitter import C_TYPES
+from gerund.drivers.cuda.kernel import CudaKernel
+from gerund.drivers.cuda.kernels.attention import Attend
+from gerund.drivers.cuda.kernels.convolution import ConvolutionKernel
+from gerund.drivers.cuda.kernels.elementwise import ElementwiseKernel
+from gerund.drivers.cuda.kernels.gather import Gather
+from gerund.drivers.cuda.kernels.matmul import MatMul
+from gerund.drivers.cuda.kernels.movement import Movement
+from gerund.drivers.cuda.kernels.pooling import Pool
+from gerund.drivers.cuda.kernels.rows import Normalize, Reduce, Softmax
+from gerund.drivers.cuda.kernels.statistics import Statistics
+from gerund.drivers.cuda.program import CudaProgram
+from gerund.graph import Node
+from gerund.plan.tasks import Kernel, Task
+
+FAMILIES: tuple[type[CudaKernel], ...] = (
+    MatMul, ConvolutionKernel, Attend, Normalize, ElementwiseKernel, Softmax, Reduce, Pool, Gather,
+    Movement,
+)  # fmt: skip
+
+
+class CudaDriver:
+    threads = 1
+    streams = STREAMS
+    channels_last = True
+
+    def __init__(self, ordinal: int, options: DriverOptions) -> None:
+        self._device = Device(ordinal, options)
+        self._close = weakref.finalize(self, self._device.close)
+
+    def supports(self, node: Node) -> bool:
+        return any(family.supports(node) for family in FAMILIES)
+
+    def prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
+        device, kernels = self._device, {}
+        with device.entered():
+            for node in nodes:
+                if family := next((f for f in FAMILIES if f.supports(node)), None):
+                    kernels[node] = family(node, device)
+            # Weights go up now, so that it is the load that fails if they do not fit.
+            for value in (value for node in kernels for value in node.inputs if value):
+                if value.constant is not None:
+                    device.hold(value.constant)
+            # So that a first subscriber does not wait for the compiler.
+            for dtype in {v.dtype for node in nodes for v in node.outputs if v}:
+                if dtype is not None and dtype in C_TYPES:
+                    Statistics(device, dtype)
+        return kernels
+
+    def reserve(self, arena_bytes: int) -> None:
+        device = self._device
+        with device.entered():
+            device.arena.require(arena_bytes)
+            device.arena_bytes = max(device.arena_bytes, arena_bytes)
+
+    def distribute(self, tasks: Sequence[Task]) -> CudaProgram:
+        return CudaProgram(self._device, tasks)
+
+    def close(self) -> None:
+        self._close()

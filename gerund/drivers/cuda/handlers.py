@@ -1,0 +1,183 @@
+"""Each kind of task, with its buffers resolved to places in device memory."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gerund.drivers.cuda.device import Device, Region
+from gerund.drivers.cuda.emitter import C_TYPES
+from gerund.drivers.cuda.gpu import Handle
+from gerund.drivers.cuda.kernel import OUTPUT, CudaLaunch, Ref, Step
+from gerund.drivers.cuda.kernels import statistics
+from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.handlers import TaskHandler
+from gerund.drivers.host import buffer_array, run_host_task, summarise
+from gerund.graph import Array
+from gerund.plan.tasks import (
+    ARENA,
+    Buffer,
+    CopyTask,
+    EventRecord,
+    EventWait,
+    HostTask,
+    KernelTask,
+    StatisticsTask,
+    Task,
+)
+
+# As `Status` in the prelude.
+STATUS = np.dtype([("tripped", "i4"), ("faulted", "i4"), ("detail", "i8")])
+
+
+class Place(NamedTuple):
+    """An offset into a region, which may move, or else a fixed address."""
+
+    region: Region | None
+    offset: int
+
+    @property
+    def address(self) -> int:
+        return self.offset + (self.region.address if self.region else 0)
+
+
+class Mirror:
+    """How a program lays out the device's mirror and staging: task statuses, then slots."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.size = 0
+        self._take(len(tasks) * STATUS.itemsize)
+        sizes: dict[int, int] = {}
+        for task in tasks:
+            scratch = task.scratch if isinstance(task, KernelTask) else None
+            for buffer in (*task.reads, *task.writes, scratch):
+                if buffer and buffer.slot >= 0:
+                    end = buffer.offset + buffer.nbytes
+                    sizes[buffer.slot] = max(end, sizes.get(buffer.slot, 0))
+        self._slots = {slot: self._take(size) for slot, size in sizes.items()}
+        measuring = {task.stream for task in tasks if isinstance(task, StatisticsTask)}
+        self.partial_sums = {stream: self._take(statistics.SCRATCH_BYTES) for stream in measuring}
+
+    def offset(self, buffer: Buffer) -> int:
+        return self._slots[buffer.slot] + buffer.offset
+
+    def _take(self, size: int) -> int:
+        start, self.size = self.size, self.size + size + -size % 256
+        return start
+
+
+class DeviceHandler(TaskHandler):
+    """Steps on a stream. An event has none: the piece that holds it orders the streams."""
+
+    def __init__(self, task: Task, launch: CudaLaunch, device: Device, mirror: Mirror) -> None:
+        self.task, self.launch = task, launch
+        self._device, self._mirror = device, mirror
+        self._held: list[Array] = []
+        self._steps: list[tuple[Callable[..., None], list[Place]]] = []
+
+    def distribute(self, task_id: int) -> None:
+        super().distribute(task_id)
+        self._steps = [
+            (step.enqueue, [self._place(ref, task_id) for ref in step.refs])
+            for step in self.launch.steps
+        ]
+
+    def enqueue(self, stream: Handle) -> None:
+        for enqueue, places in self._steps:
+            enqueue(stream, *[place.address for place in places])
+
+    def release(self) -> None:
+        super().release()
+        self._steps = []
+        while self._held:
+            self._device.drop(self._held.pop())
+
+    def _place(self, ref: Ref, position: int) -> Place:
+        task, device = self.task, self._device
+        if ref.kind == "fixed":
+            return Place(None, ref.offset)
+        if ref.kind == "status":
+            return Place(device.mirror, position * STATUS.itemsize)
+        if ref.kind != "scratch":
+            buffer = (task.reads if ref.kind == "input" else task.writes)[ref.position]
+        elif isinstance(task, KernelTask):
+            buffer = task.scratch
+        else:
+            return Place(device.mirror, self._mirror.partial_sums[task.stream])
+        assert buffer is not None
+        if buffer.data is not None:
+            address = device.hold(buffer.data)
+            self._held.append(buffer.data)
+            return Place(None, address + buffer.offset + ref.offset)
+        if buffer.slot == ARENA:
+            return Place(device.arena, buffer.offset + ref.offset)
+        return Place(device.mirror, self._mirror.offset(buffer) + ref.offset)
+
+
+class HostHandler(TaskHandler):
+    """Runs between pieces, when slots are current on the host. Arena tensors travel for it."""
+
+    def __init__(self, task: HostTask | StatisticsTask, device: Device) -> None:
+        self.task, self._device = task, device
+
+    def run(self, position: int, slots: Sequence[Array], seed: int) -> bool:
+        task, device, arrays = self.task, self._device, list(slots)
+
+        def on_host(buffer: Buffer | None, *, is_read: bool) -> Any:
+            if buffer is None or buffer.slot != ARENA:
+                return buffer
+            arrays.append(np.empty(buffer.nbytes, np.uint8))
+            if is_read:
+                device.read(device.arena.address + buffer.offset, arrays[-1])
+            return buffer._replace(slot=len(arrays) - 1, offset=0)
+
+        inputs = tuple(on_host(buffer, is_read=True) for buffer in task.reads)
+        outputs = tuple(on_host(buffer, is_read=False) for buffer in task.writes)
+        no_arena, tripped = np.empty(0, np.uint8), False
+        if isinstance(task, HostTask):
+            moved = replace(task, inputs=inputs, outputs=outputs)
+            tripped = run_host_task(moved, position, no_arena, arrays, seed, device.guard)
+        else:
+            source, target = (buffer_array(b, no_arena, arrays) for b in (*inputs, *outputs))
+            target[...] = summarise(source, task.bins)
+        for buffer, local in zip(task.writes, outputs, strict=True):
+            if buffer and buffer.slot == ARENA:
+                device.write(device.arena.address + buffer.offset, arrays[local.slot])
+        return tripped
+
+
+def handler_factory(
+    device: Device, mirror: Mirror
+) -> Mapping[type[Task], Callable[[Any], DeviceHandler | HostHandler]]:
+    def with_steps(task: Task, steps: Sequence[Step] = ()) -> DeviceHandler:
+        return DeviceHandler(task, CudaLaunch(steps), device, mirror)
+
+    def kernel(task: KernelTask) -> DeviceHandler:
+        assert isinstance(task.launch, CudaLaunch)
+        return DeviceHandler(task, task.launch, device, mirror)
+
+    def copy(task: CopyTask) -> DeviceHandler:
+        def enqueue(stream: Handle, target: int, source: int) -> None:
+            device.gpu.copy(target, source, task.source.nbytes, stream)
+
+        return with_steps(task, [Step(enqueue, (OUTPUT, Ref("input")))] * bool(task.source.nbytes))
+
+    def measure(task: StatisticsTask) -> DeviceHandler | HostHandler:
+        if task.source.dtype not in C_TYPES:
+            return HostHandler(task, device)
+        try:
+            kernels = statistics.Statistics(device, task.source.dtype)
+            return with_steps(task, kernels.steps(math.prod(task.source.shape), task.bins))
+        except Unfit:
+            return HostHandler(task, device)
+
+    return {
+        KernelTask: kernel,
+        CopyTask: copy,
+        StatisticsTask: measure,
+        HostTask: lambda task: HostHandler(task, device),
+        EventRecord: with_steps,
+        EventWait: with_steps,
+    }

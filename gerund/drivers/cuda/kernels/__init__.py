@@ -1,0 +1,1 @@
+"""Families of device kernels. Each has `supports(node)` and a `CudaKernel`."""

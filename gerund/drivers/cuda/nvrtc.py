@@ -1,0 +1,62 @@
+"""Compiles CUDA C to cubins, which unlike PTX load on a driver older than the compiler."""
+
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+from gerund.drivers.cache import ObjectCache, default_directory
+from gerund.drivers.cuda.gpu import import_extra, missing_extra
+from gerund.errors import Code, GerundError
+
+
+class Nvrtc:
+    """Needs no GPU. Each source gets `prelude.cuh` in front."""
+
+    def __init__(self, architecture: int) -> None:
+        self._api = import_extra("cuda.bindings.nvrtc")
+        try:
+            self.version: tuple[int, ...] = tuple(self._call("nvrtcVersion"))
+        except RuntimeError as error:
+            raise missing_extra("the library NVRTC") from error
+        if architecture not in self._call("nvrtcGetSupportedArchs")[0]:
+            raise GerundError(
+                Code.UNSUPPORTED,
+                f"NVRTC {self.version[0]} cannot compile for this GPU, which is sm_{architecture}",
+            )
+        # A fused multiply-add would round otherwise than the two operators do.
+        options = f"--gpu-architecture=sm_{architecture} --std=c++17 --fmad=false"
+        self._options = options.encode().split()
+        self._prelude = files(__package__).joinpath("prelude.cuh").read_text()
+        self._cache = ObjectCache(default_directory())
+
+    def cubin(self, source: str) -> bytes:
+        text = (self._prelude + source).encode()
+        key = hashlib.sha256(repr((self.version, self._options)).encode() + text).hexdigest()
+        if (cubin := self._cache.get(key)) is None:
+            cubin = self._compile(text)
+            self._cache.put(key, cubin)
+            self._cache.trim()
+        return cubin
+
+    def _compile(self, text: bytes) -> bytes:
+        (program,) = self._call("nvrtcCreateProgram", text, b"kernel.cu", 0, [], [])
+        try:
+            (status,) = self._api.nvrtcCompileProgram(program, len(self._options), self._options)
+            if status:
+                log = self._read("ProgramLog", program).decode(errors="replace").strip("\0\n")
+                raise GerundError(Code.INTERNAL, f"NVRTC failed with {status.name}: {log}")
+            return self._read("CUBIN", program)
+        finally:
+            self._call("nvrtcDestroyProgram", program)
+
+    def _read(self, what: str, program: object) -> bytes:
+        (size,) = self._call(f"nvrtcGet{what}Size", program)
+        contents = bytearray(size)
+        self._call(f"nvrtcGet{what}", program, contents)
+        return bytes(contents)
+
+    def _call(self, name: str, *arguments: object) -> list[Any]:
+        status, *results = getattr(self._api, name)(*arguments)
+        if status:
+            raise GerundError(Code.INTERNAL, f"{name} failed with {status.name}")
+        return list(results)

@@ -1,0 +1,172 @@
+"""A stretch of tasks between host kernels, with its transfers: what one CUDA graph holds."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gerund.drivers.contract import TaskFault
+from gerund.drivers.cuda.device import Device
+from gerund.drivers.cuda.gpu import Handle
+from gerund.drivers.cuda.handlers import STATUS, DeviceHandler, Mirror
+from gerund.errors import Code, GerundError
+from gerund.graph import Array
+from gerund.plan.tasks import Buffer, EventRecord, EventWait, NodeTask
+
+# The event that forks and joins streams. The planner's are numbered from 0.
+_HANDOVER = -1
+
+
+class _Extent(NamedTuple):
+    """Bytes of a slot, and where they lie in both the mirror and the staging."""
+
+    slot: int
+    start: int
+    size: int
+    offset: int
+
+
+class Piece:
+    """Its first run enqueues each task, which lets the libraries load their kernels. The second
+    captures the graph that later runs replay, until memory moves.
+    """
+
+    def __init__(
+        self, device: Device, mirror: Mirror, handlers: Sequence[DeviceHandler], first: int
+    ) -> None:
+        self._device = device
+        self._handlers = dict(enumerate(handlers, first))
+        self._statuses = first * STATUS.itemsize, len(handlers) * STATUS.itemsize
+        self._has_work = any(handler.launch.steps for handler in handlers)
+        self._is_warm = False
+        self._captured_at: tuple[int, ...] = ()
+
+        def extents(buffers: Sequence[Buffer | None]) -> list[_Extent]:
+            bound = (b for b in buffers if b and b.slot >= 0 and b.nbytes)
+            return [_Extent(b.slot, b.offset, b.nbytes, mirror.offset(b)) for b in bound]
+
+        self._uploads: dict[_Extent, None] = {}
+        last_writers: dict[_Extent, int] = {}
+        for position, handler in self._handlers.items():
+            read = extents(handler.task.reads)
+            self._uploads.update(dict.fromkeys(e for e in read if e not in last_writers))
+            last_writers.update(dict.fromkeys(extents(handler.task.writes), position))
+        self._downloads: dict[int, list[_Extent]] = {}
+        for extent, position in last_writers.items():
+            self._downloads.setdefault(position, []).append(extent)
+
+    def run(self, slots: Sequence[Array], seconds: Array | None) -> list[int]:
+        """The positions where the guard tripped. The device is idle afterwards."""
+        if not self._has_work and seconds is None:
+            return []
+        device, began = self._device, time.monotonic()
+        gpu, main, staging = device.gpu, device.streams[0], device.staging.address
+        for extent in self._uploads:
+            ctypes.memmove(staging + extent.offset, _address(slots, extent), extent.size)
+        try:
+            if self._is_warm and seconds is None:
+                gpu.replay(self._graph(), main)
+            else:
+                began = time.monotonic()
+                self._enqueue(branching=False, timed=seconds is not None)
+        except GerundError:
+            # A library's failure may be a sticky fault, which only the stream tells.
+            gpu.synchronise(main)
+            raise
+        gpu.synchronise(main)
+        self._is_warm = True
+        if seconds is not None:
+            self._read_times(seconds, began)
+        return self._collect(slots)
+
+    def release(self) -> None:
+        self._captured_at = ()
+        if self in self._device.graphs:
+            self._device.gpu.destroy_graph(self._device.graphs.pop(self))
+
+    def _graph(self) -> Handle:
+        device = self._device
+        addresses = device.arena.address, device.mirror.address, device.staging.address
+        if addresses != self._captured_at:
+            self.release()
+            device.graphs[self] = device.gpu.capture(
+                device.streams[0], lambda: self._enqueue(branching=True, timed=False)
+            )
+            self._captured_at = addresses
+        return device.graphs[self]
+
+    def _enqueue(self, *, branching: bool, timed: bool) -> None:
+        """Without `branching` all goes on one stream, since the tasks' order is a valid one."""
+        device, gpu = self._device, self._device.gpu
+        main, mirror, staging = device.streams[0], device.mirror.address, device.staging.address
+        statuses, status_bytes = self._statuses
+        gpu.clear(mirror + statuses, status_bytes, main)
+        for _, _, size, offset in self._uploads:
+            gpu.upload(mirror + offset, staging + offset, size, main)
+        numbers = {handler.task.stream for handler in self._handlers.values()} - {0}
+        branches = [device.copy_stream, *(device.streams[n] for n in numbers)] if branching else []
+        for branch in branches:
+            self._order(main, branch)
+        # The events of earlier pieces have happened, and are no part of this graph.
+        recorded: set[int] = set()
+        for position, handler in self._handlers.items():
+            task = handler.task
+            stream = device.streams[task.stream] if branching else main
+            if branching and isinstance(task, EventRecord):
+                gpu.record(device.event(task.event), stream)
+                recorded.add(task.event)
+            elif isinstance(task, EventWait) and task.event in recorded:
+                gpu.wait(stream, device.event(task.event))
+            if timed:
+                gpu.record(device.event(2 * position, timed=True), stream)
+            handler.enqueue(stream)
+            if timed:
+                gpu.record(device.event(2 * position + 1, timed=True), stream)
+            if branching and position in self._downloads:
+                self._order(stream, device.copy_stream)
+                stream = device.copy_stream
+            for _, _, size, offset in self._downloads.get(position, ()):
+                gpu.download(staging + offset, mirror + offset, size, stream)
+        for branch in branches:
+            self._order(branch, main)
+        gpu.download(staging + statuses, mirror + statuses, status_bytes, main)
+
+    def _order(self, earlier: Handle, later: Handle) -> None:
+        event = self._device.event(_HANDOVER)
+        self._device.gpu.record(event, earlier)
+        self._device.gpu.wait(later, event)
+
+    def _read_times(self, seconds: Array, began: float) -> None:
+        device, ended = self._device, time.monotonic()
+        origin = device.event(2 * min(self._handlers), timed=True)
+        for position in self._handlers:
+            for edge in (0, 1):
+                event = device.event(2 * position + edge, timed=True)
+                moment = began + device.gpu.seconds_between(origin, event)
+                seconds[position, edge] = min(moment, ended)
+
+    def _collect(self, slots: Sequence[Array]) -> list[int]:
+        """Hand over what was written before the first fault, if there is one."""
+        staging, (start, size) = self._device.staging.address, self._statuses
+        raw, first = ctypes.string_at(staging + start, size), start // STATUS.itemsize
+        statuses = np.frombuffer(raw, STATUS)
+        is_clean = raw.count(0) == size
+        faults = [] if is_clean else (first + np.flatnonzero(statuses["faulted"])).tolist()
+        for position, extents in self._downloads.items():
+            if not faults or position < faults[0]:
+                for extent in extents:
+                    ctypes.memmove(_address(slots, extent), staging + extent.offset, extent.size)
+        if faults:
+            handler, detail = self._handlers[faults[0]], statuses["detail"][faults[0] - first]
+            assert isinstance(handler.task, NodeTask)
+            message = f"{handler.task.node}: {handler.launch.explain(int(detail))}"
+            raise TaskFault(Code.INVALID_ARGUMENT, message, faults[0])
+        return [] if is_clean else [first + int(i) for i in np.flatnonzero(statuses["tripped"])]
+
+
+def _address(slots: Sequence[Array], extent: _Extent) -> int:
+    array = slots[extent.slot]
+    assert array.flags.c_contiguous and extent.start + extent.size <= array.nbytes
+    return array.ctypes.data + extent.start

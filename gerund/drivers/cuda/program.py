@@ -1,0 +1,76 @@
+"""A distributed list of tasks: a CUDA graph for each stretch between host kernels."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from itertools import groupby
+from typing import cast
+
+from gerund.drivers.contract import DeviceLost
+from gerund.drivers.cuda.device import Device
+from gerund.drivers.cuda.handlers import DeviceHandler, HostHandler, Mirror, handler_factory
+from gerund.drivers.cuda.piece import Piece
+from gerund.drivers.handlers import distribute_tasks, release_tasks
+from gerund.errors import Code, GerundError
+from gerund.graph import Array
+from gerund.plan.tasks import Task
+
+
+class CudaProgram:
+    def __init__(self, device: Device, tasks: Sequence[Task]) -> None:
+        self._device, self._mirror = device, Mirror(tasks)
+        with device.entered():
+            self._handlers = distribute_tasks(tasks, handler_factory(device, self._mirror))
+        self._stages = self._split(range(len(tasks)))
+        self._released = False
+
+    def launch(
+        self,
+        slots: Sequence[Array],
+        seed: int,
+        span: range | None = None,
+        seconds: Array | None = None,
+    ) -> Sequence[int]:
+        device, tripped = self._device, []
+        with device.entered():
+            if self._released:
+                raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
+            # The arena too, which a failed attempt to grow it leaves empty.
+            device.arena.require(device.arena_bytes)
+            device.mirror.require(self._mirror.size)
+            device.staging.require(self._mirror.size)
+            # The pieces of a span run once, so they are never captured.
+            for position, stage in self._stages if span is None else self._split(span):
+                if isinstance(stage, Piece):
+                    tripped += stage.run(slots, seconds)
+                    continue
+                began = time.monotonic()
+                if stage.run(position, slots, seed):
+                    tripped.append(position)
+                if seconds is not None:
+                    seconds[position] = began, time.monotonic()
+        return tripped
+
+    def release(self) -> None:
+        device = self._device
+        with device.lock, contextlib.suppress(DeviceLost):
+            self._released = True
+            stages, handlers, self._stages, self._handlers = self._stages, self._handlers, [], []
+            if not device.closed:
+                with device.entered():
+                    for _, stage in stages:
+                        stage.release()
+                    release_tasks(handlers)
+
+    def _split(self, span: range) -> list[tuple[int, Piece | HostHandler]]:
+        """Each stage, after the position where it starts."""
+        stages: list[tuple[int, Piece | HostHandler]] = []
+        chosen = enumerate(self._handlers[span.start : span.stop], span.start)
+        for on_host, group in groupby(chosen, lambda pair: isinstance(pair[1], HostHandler)):
+            members = list(group)
+            if on_host:
+                stages += cast(list[tuple[int, HostHandler]], members)
+            else:
+                first, handlers = members[0][0], [cast(DeviceHandler, h) for _, h in members]
+                stages.append((first, Piece(self._device, self._mirror, handlers, first)))
+        return stages

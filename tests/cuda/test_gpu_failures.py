@@ -1,0 +1,74 @@
+import gc
+
+import numpy as np
+import pytest
+
+from gerund.drivers import open_driver
+from gerund.drivers.contract import DriverOptions
+from gerund.drivers.cuda.gpu import Gpu
+from gerund.errors import GerundError
+from tests.cuda.support import graph_of, load, task_kinds
+from tests.drivers.nodes import integers, sample
+from tests.drivers.test_driver_conformance import X, chain
+
+pytestmark = pytest.mark.gpu
+
+
+def test_programs_outlive_an_arena_that_cannot_grow():
+    driver = open_driver("cuda", DriverOptions())
+    driver.reserve(1 << 20)
+    program, y = chain(driver), np.empty_like(X)
+    for _ in range(2):
+        program.launch([X, y], 0)
+    with pytest.raises(GerundError, match="bytes on the GPU") as failure:
+        driver.reserve(1 << 42)
+    assert failure.value.code == "resource_exhausted"
+    program.launch([-X, y], 0)
+    np.testing.assert_array_equal(y, abs(1 - 2 * X))
+    driver.close()
+
+
+def test_unloading_returns_the_memory():
+    from cuda.bindings.driver import cuMemGetInfo
+
+    graph, feed = graph_of(lambda b, x: b.op("Neg", b.op("Transpose", x)), sample((16, 16)))
+    gc.collect()
+    gpu = Gpu(0)
+    with gpu.current():
+        free = []
+        # The first round leaves what CUDA itself keeps.
+        for _ in range(2):
+            with load(graph) as model:
+                model.run(feed), model.run(feed)
+            free.append(cuMemGetInfo()[1])
+    gpu.close()
+    assert free[1] >= free[0]
+
+
+def test_host_kernels_run_between_graphs():
+    def write(b, x):
+        early = b.op("Abs", x)
+        return b.op("Add", b.op("CumSum", b.op("Neg", x), np.array(0)), b.op("Transpose", early))
+
+    graph, _ = graph_of(write, sample((3, 3)))
+    with load(graph) as model:
+        for x in (sample((3, 3), seed=seed) for seed in range(3)):
+            found = model.run({"x0": x}).outputs["y0"]
+            np.testing.assert_allclose(found, abs(x).T - x.cumsum(0), 1e-6)
+        assert {"host", "kernel", "event_wait"} <= task_kinds(model)
+
+
+def test_division_by_zero_fails_only_its_request():
+    graph, feed = graph_of(
+        lambda b, x, y: b.op("Div", x, y), integers(-7, -(2**63)), integers(2, -1)
+    )
+    with load(graph) as model:
+        for _ in range(2):
+            with pytest.raises(GerundError, match="integer division by zero"):
+                model.run(feed | {"x1": integers(1, 0)})
+            assert model.run(feed).outputs["y0"].tolist() == [-3, -(2**63)]
+
+
+def test_a_device_that_is_not_there():
+    with pytest.raises(GerundError, match="cuda:99 is not among"):
+        open_driver("cuda:99", DriverOptions())

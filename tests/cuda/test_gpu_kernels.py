@@ -1,0 +1,150 @@
+"""Each family of kernels against the numpy kernels, at sizes that meet its edges."""
+
+import numpy as np
+import pytest
+
+from tests.cuda.support import assert_like, graph_of, load, relative_l2, run_natively
+from tests.drivers.nodes import integers, sample
+
+pytestmark = pytest.mark.gpu
+
+
+def compare(write, *arrays, **options):
+    assert_like("emulator", *graph_of(write, *arrays), **options)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((5, 7), (7, 3)), ((7,), (2, 7, 3)), ((2, 5, 7), (7,)), ((2, 1, 3, 5, 7), (4, 3, 7, 3))],
+)
+def test_products_broadcast(left, right):
+    compare(lambda b, x, y: b.op("MatMul", x, y), sample(left), sample(right))
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize(("flip_a", "flip_b", "alpha"), [(0, 1, 1.0), (1, 0, 0.5), (1, 1, 1.0)])
+def test_gemm(flip_a, flip_b, alpha, guard):
+    def write(b, x, y):
+        return b.op("Gemm", x, y, sample((3,)), transA=flip_a, transB=flip_b, alpha=alpha)
+
+    x, y = sample((7, 5) if flip_a else (5, 7)), sample((3, 7) if flip_b else (7, 3))
+    compare(write, x, y, guard=guard)
+
+
+def test_a_half_product_is_not_rounded_before_its_epilogue():
+    def write(b, x):
+        return b.op("Mul", b.op("MatMul", x, np.full((8, 8), 256, np.float16)), np.float16(2**-8))
+
+    graph, feed = graph_of(write, np.full((1, 8), 256, np.float16))
+    with load(graph) as model:
+        assert run_natively(model, feed).outputs["y0"].tolist() == [[2048] * 8]
+
+
+def test_bfloat16():
+    def write(b, x, image):
+        hidden = b.op("Gelu", b.op("MatMul", x, sample((16, 8), "bfloat16")))
+        return [b.op("Softmax", hidden), b.op("Conv", image, sample((8, 8, 3, 3), "bfloat16"))]
+
+    compare(write, sample((5, 16), "bfloat16"), sample((1, 8, 6, 6), "bfloat16"))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "image", "weights", "attrs"),
+    [
+        ("Conv", (2, 6, 7, 9), (4, 3, 3, 2), {"group": 2, "dilations": [1, 2]}),
+        ("Conv", (1, 8, 8, 6), (8, 1, 3, 3), {"group": 8, "pads": [0, 2, 1, 0]}),
+        ("Conv", (1, 3, 8, 8), (5, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+        ("Conv", (2, 5, 11), (6, 5, 3), {"pads": [1, 1], "strides": [2]}),
+        ("Conv", (1, 5, 3, 4, 5), (2, 5, 2, 3, 2), {"pads": [0, 1, 1] * 2}),
+        ("ConvTranspose", (2, 6, 4, 3), (6, 2, 3, 3), {"strides": [2, 3], "group": 2}),
+        ("ConvTranspose", (1, 5, 6), (5, 3, 3), {"strides": [2], "pads": [1, 0]}),
+    ],
+)
+def test_convolutions(op_type, image, weights, attrs):
+    filters = weights[0] if op_type == "Conv" else weights[1] * attrs.get("group", 1)
+    constants = sample(weights), sample((filters,))
+    compare(lambda b, x: b.op(op_type, x, *constants, **attrs), sample(image))
+
+
+def test_tf32_only_on_request():
+    def write(b, x, image):
+        return [b.op("MatMul", x, sample((128, 128))), b.op("Conv", image, sample((64, 64, 3, 3)))]
+
+    graph, feed = graph_of(write, sample((128, 128)), sample((1, 64, 10, 10)))
+    with load(graph, "emulator") as peer, load(graph) as exact, load(graph, tf32=True) as fast:
+        for name, wanted in peer.run(feed).outputs.items():
+            assert relative_l2(exact.run(feed).outputs[name], wanted) < 2e-5
+            assert 5e-5 < relative_l2(fast.run(feed).outputs[name], wanted) < 2e-3
+
+
+@pytest.mark.parametrize("columns", [1, 9, 129, 2100])
+def test_rows(columns):
+    def write(b, x):
+        return [
+            b.op("LayerNormalization", x, sample((columns,)), sample((columns,), seed=1)),
+            b.op("Softmax", x),
+            b.op("LogSoftmax", x, axis=1),
+            b.op("ReduceSum", x, integers(0, 2), keepdims=0),
+            b.op("ReduceMax", x, integers(1)),
+        ]
+
+    compare(write, sample((2, 3, columns)))
+
+
+def test_pools():
+    def write(b, x):
+        window = {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 0, 1, 1], "ceil_mode": 1}
+        return [
+            b.op("MaxPool", x, dilations=[1, 2], **window),
+            b.op("AveragePool", x, count_include_pad=1, **window),
+        ]
+
+    compare(write, sample((2, 5, 8, 7)))
+
+
+def test_copies():
+    def write(b, x, picks):
+        return [
+            b.op("Transpose", x, perm=[2, 0, 1]),
+            b.op("Slice", x, *map(integers, (-2, -99, 2, -2))),
+            b.op("Concat", x, x, axis=1),
+            b.op("Tile", x, integers(2, 1, 3)),
+            b.op("Expand", x, integers(2, 1, 1, 1)),
+            b.op("Gather", x, picks, axis=2),
+            b.op("GatherElements", x, picks, axis=2),
+            *b.node("Split", [x, integers(2, 0, 7)], {"axis": 2}, outputs=3).outputs,
+        ]
+
+    compare(write, sample((3, 4, 9), "int16"), integers(8, -9, 0, 3).reshape(1, 2, 2))
+
+
+def attention(b, q, k, v, mask):
+    weights = b.op("Softmax", b.op("Add", b.op("MatMul", q, k), mask))
+    return b.op("MatMul", b.op("Where", b.op("IsNaN", weights), np.float32(0), weights), v)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (18, 70)])
+def test_attention_with_masked_tiles_and_rows(queries, keys):
+    mask = np.zeros((2, 1, queries, keys), np.float32)
+    mask[0, :, :, : keys // 2] = mask[1, :, 0] = -np.inf
+    shapes = (2, 3, queries, 40), (2, 3, 40, keys), (2, 3, keys, 100)
+    compare(attention, *map(sample, shapes), mask)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda b, x: b.op("Sigmoid", x),
+        lambda b, x: b.op("Relu", b.op("LayerNormalization", x, sample((5,)))),
+        lambda b, x: b.op("ReduceMax", x, integers(1)),
+        lambda b, x: b.op("MatMul", x, sample((5, 3))),
+        lambda b, x: b.op("Relu", b.op("Conv", x, np.ones((2, 3, 1, 1), np.float32))),
+    ],
+)
+def test_the_guard_sees_what_a_result_hides(write):
+    x = sample((2, 3, 4, 5))
+    graph, feed = graph_of(write, x)
+    with load(graph) as model:
+        assert not run_natively(model, feed).tripped
+        x[1, 2, 3, 4] = -np.inf
+        assert model.run(feed).tripped
