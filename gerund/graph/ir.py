@@ -41,7 +41,7 @@ class Value:
         self.layout: Layout = None
         # -inf is deliberate here, as in attention scores on their way into a Softmax.
         self.masked = False
-        # NaN is expected here: a Softmax of wholly masked rows, which the model itself replaces.
+        # Not guarded: wholly masked rows whose NaN the model replaces, or a filling of +inf.
         self.cleaned = False
         self.aliases: list[str] = []
         self.producer: Node | None = None

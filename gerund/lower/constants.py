@@ -34,7 +34,7 @@ def derive_constants(graph: Graph) -> None:
 def _would_trip_guard(value: Value | None, result: Array | None) -> bool:
     if value is None or result is None or value.dtype not in FLOAT_TYPES:
         return False
-    return not (result < np.inf if value.masked else np.isfinite(result)).all()
+    return not (value.cleaned or (result < np.inf if value.masked else np.isfinite(result)).all())
 
 
 def _is_derivable(node: Node) -> bool:

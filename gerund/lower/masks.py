@@ -4,6 +4,7 @@ import numpy as np
 
 from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
+from gerund.lower.fillers import mark_fillers, written_numbers
 from gerund.lower.planned import READS_ONLY_SHAPE
 
 # What a mask may go through on its way, be it as a number or as a condition.
@@ -40,6 +41,7 @@ def mark_masks(graph: Graph) -> None:
         if node.op_type == "Softmax" and node.input(0).masked:
             for value in _until_cleaned(graph, node.output):
                 value.cleaned = True
+    mark_fillers(graph)
 
 
 def _until_cleaned(graph: Graph, weights: Value) -> list[Value]:
@@ -94,8 +96,8 @@ def _may_start_mask(value: Value) -> bool:
         return False
     if node is None:
         return value.constant is None or _holds_huge_number(value.constant)
-    if node.op_type in ("Constant", "ConstantOfShape"):
-        return _holds_huge_number(node.attrs.get("value", node.attrs.get("value_float", 0)))
+    if (numbers := written_numbers(node)) is not None:
+        return _holds_huge_number(numbers)
     return node.op_type == "Log"
 
 

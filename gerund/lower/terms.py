@@ -198,7 +198,8 @@ def _place_checks(terms: Sequence[Term], checks: Sequence[Check], stored: Check)
                 hidden.add(arg)
             elif position in seen_later:
                 seen_later.add(arg)
-            elif checks[position] is Check.MASKED and checks[arg] is Check.FINITE:
+            elif checks[position] is not checks[arg] or term.op == "Neg":
+                # What the guard lets pass here, it would not let pass in the argument.
                 hidden.add(arg)
     return Expression(tuple(placed), stored)
 

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -83,10 +83,13 @@ class LoadedModel:
         seed: int | None = None,
         probe: Probe | None = None,
         variables: Mapping[str, Array] | None = None,
+        checkpoint: Callable[[], None] | None = None,
     ) -> RunResult:
         """Compute `outputs`, or all of them, each into an array of its own from `allocate`.
 
         `variables` stand in for the model's own, which the run then neither reads nor assigns.
+        `checkpoint` may raise to end the run before a pass of a subgraph, unless the model has
+        variables, which that would leave half assigned.
         """
         graph = self.runner.graph
         arrays = bind_inputs(graph, inputs)
@@ -94,7 +97,9 @@ class LoadedModel:
         wanted = graph.outputs if outputs is None else outputs
         places = {name: Place(name, allocate or _new_array) for name in wanted}
         seed = new_seed() if seed is None else seed
-        run = Run(seed, self.variables.arrays if variables is None else variables, probe)
+        variables = self.variables.arrays if variables is None else variables
+        run = Run(seed, variables, probe, None if self._declared else checkpoint)
+        run.tripped.extend(self.runner.bad_inputs(arrays))
         with self._lock, self._variable_lock:
             self._check_open()
             try:

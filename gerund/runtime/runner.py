@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
 from gerund.drivers.contract import TaskFault
-from gerund.drivers.guard import NumpyGuard
+from gerund.drivers.guard import NumpyGuard, is_alarming
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Graph, Node, Value
+from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.lower import lower
 from gerund.ops import evaluate
 from gerund.ops.control import is_control_flow, run_control_flow
@@ -21,7 +22,7 @@ from gerund.plan.layouts import physical_shape, to_logical, to_physical
 from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
-from gerund.runtime.device import Device
+from gerund.runtime.device import Device, computes
 from gerund.runtime.probe import CallProbe, Probe, RunFault
 
 
@@ -32,6 +33,7 @@ class Run:
     seed: int
     variables: Mapping[str, Array]
     probe: Probe | None = None
+    checkpoint: Callable[[], None] | None = None
     tripped: list[str] = field(default_factory=list)
     # The pass through each enclosing Loop or Scan.
     iteration: tuple[int, ...] = ()
@@ -50,6 +52,16 @@ class GraphRunner:
         self.variables = [node for node in self.graph.nodes() if node.op_type == "Variable"]
         self._device = device
         self._finished = _finished_values(self.graph, self.stages)
+        self._unseen = [
+            v
+            for v in self.graph.inputs
+            if device.guard and v.dtype in FLOAT_TYPES and _is_unseen(self.graph, v)
+        ]
+
+    def bad_inputs(self, inputs: Sequence[Array]) -> list[str]:
+        """Those that hold NaN or Inf which no task would note."""
+        position = self.graph.inputs.index
+        return [v.name for v in self._unseen if is_alarming(inputs[position(v)], v)]
 
     def family(self) -> list[GraphRunner]:
         """This runner and those of all nested subgraphs."""
@@ -130,6 +142,8 @@ class GraphRunner:
 
     def _run_control_flow(self, node: Node, inputs: list[Array | None], run: Run) -> list[Array]:
         def call(graph: Graph, arrays: Sequence[Array], iteration: int) -> list[Array]:
+            if run.checkpoint:
+                run.checkpoint()
             runner = self.subgraphs[graph]
             for value, array in zip(runner.graph.inputs, arrays, strict=True):
                 _check_type(node, value, array)
@@ -170,6 +184,22 @@ def _check_type(node: Node, value: Value, array: Array) -> None:
         raise GerundError(
             Code.INVALID_MODEL, f"{node}: expected {value}, got {array.dtype}{list(array.shape)}"
         )
+
+
+def _is_unseen(graph: Graph, source: Value) -> bool:
+    """Whether it only moves: out of the graph, or in among deliberate infinities."""
+    pending = [source]
+    while pending:
+        value = pending.pop()
+        if graph.is_output(value):
+            return True
+        for node in value.consumers:
+            outputs = [output for output in node.outputs if output]
+            if not source.masked and any(v.masked for v in outputs):
+                return True
+            if not computes(node):
+                pending += outputs
+    return False
 
 
 def _finished_values(graph: Graph, stages: Sequence[Segment | Node]) -> list[list[Value]]:

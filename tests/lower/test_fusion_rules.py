@@ -167,9 +167,9 @@ def test_work_on_large_weights_is_done_at_load_unless_it_overflows():
     assert task_types(lowered(huge)) == ["Mul", "MatMul"]
 
 
-def masked_names(body, outputs="y"):
+def masked_names(body, outputs="y", low=-1e9):
     inputs = {"x": normal(4, 4), "keep": np.ones(4, np.float32)}
-    model = model_of(body, inputs, {"one": 1.0, "low": -np.inf}, outputs)
+    model = model_of(body, inputs, {"one": 1.0, "low": low}, outputs)
     graph = lower(compile_model(model, optimisation=0).graph, Everything(), fuse=False)
     return {value.name for value in graph.values() if value.masked and value.producer}
 
@@ -178,6 +178,7 @@ def test_masks_are_marked_from_where_they_start_to_the_softmax():
     scores = "raw = MatMul(x, x) s = Mul(raw, one) "
     body = scores + "b = Cast<to=9>(keep) m = Where(b, one, low) t = Add(s, m) y = Softmax(t)"
     assert masked_names(body) == {"m", "t"}
+    assert masked_names(body, low=-np.inf) == masked_names(body, "y m", -np.inf) == {"m", "t"}
     assert masked_names(body, "y m") == set()
     assert masked_names(body.replace("Softmax", "Exp")) == set()
     assert masked_names(scores + "m = Log(keep) t = Add(s, m) y = Softmax(t)") == {"m", "t"}
