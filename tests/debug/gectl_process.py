@@ -15,7 +15,7 @@ class Watching:
     """Entering returns once the command has subscribed."""
 
     def __init__(self, daemon, *arguments):
-        self._command = gectl_command(daemon, *arguments)
+        self._command, self._env = gectl_command(daemon, *arguments), daemon.env
 
     def next(self):
         return strict_json(self.process.stdout.readline())
@@ -31,7 +31,9 @@ class Watching:
 
     def __enter__(self):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(self._command, stdout=pipe, stderr=pipe, text=True)
+        self.process = subprocess.Popen(
+            self._command, stdout=pipe, stderr=pipe, text=True, env=self._env
+        )
         first = self.process.stderr.readline()
         assert first.startswith(("watching", "waiting")), first + self.process.stderr.read()
         return self

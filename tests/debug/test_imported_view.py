@@ -161,3 +161,24 @@ def test_statistics_of_each_type(dtype):
     stats = with_histogram(measure(array), array, 2)
     assert (stats.min, stats.max, stats.mean, stats.l2) == (0, 4, 1.75, 5)
     assert stats.histogram == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "counts"),
+    [
+        ("float", [0, 1, 2, 3, 4, np.nan, np.inf] * 9001, [9001, 9001, 9001, 18002]),
+        ("double", [-1e308, 1e308, 1], [1, 0, 1, 1]),
+        ("float16", [7, 7, -np.inf], [2, 0, 0, 0]),
+        ("float", [np.nan], [0, 0, 0, 0]),
+        ("int64", [10, 10, 13, 50, 50], [3, 0, 0, 2]),
+    ],
+)
+def test_a_histogram_of_a_stored_value_needs_no_copy(device, kind, values, counts):
+    with load(f"net ({kind}[n] x) => ({kind}[n] y) {{ y = Max(x, x) }}", device) as model:
+        watchlist, frames = Watchlist(model), []
+        watchlist.add(None, Selection(tensors=["y"], histogram=4))
+        group = watchlist.group([None])
+        inputs = {"x": np.array(values, model.inputs[0].dtype)}
+        model.run(inputs, probe=watchlist.recorder(group, frames.append))
+        ((record, _),) = group.read_out(frames[0])
+    assert (record.stats.histogram, frames[0].nbytes) == (counts, 0)

@@ -3,6 +3,7 @@ import pytest
 
 from gerund.graph import GraphBuilder
 from gerund_client import GerundError
+from tests.cli.gectl import gectl
 from tests.debug.networks import (
     half_inputs,
     half_precision,
@@ -116,7 +117,9 @@ def test_a_dump_shows_no_inf_that_the_fused_run_did_not_have(client, serve):
     assert records["root"].dtype == "float16"
 
 
-def test_diagnosis_replays_variables_and_the_seed_and_assigns_nothing(client, serve):
+def test_diagnosis_replays_variables_and_the_seed_and_assigns_nothing(
+    client, serve, dump_daemon, tmp_path
+):
     b = GraphBuilder()
     x, count = b.input("x", "float32", [1]), b.variable("count", [3.0], "float32")
     noise = b.op("RandomUniform", shape=[4], low=1.0, high=2.0, name="noise")
@@ -132,6 +135,15 @@ def test_diagnosis_replays_variables_and_the_seed_and_assigns_nothing(client, se
     assert (group.op_name, report.variables["count"].array.tolist()) == ("share", [0])
     np.testing.assert_array_equal(report.record.inputs[0].array, answers[3]["drawn"])
 
+    gectl("overflow", name, "--out", tmp_path, "--socket", dump_daemon.socket)
+    (saved,) = tmp_path.glob("*/inputs.npz")
+    replay = dump_daemon.folder / "stateful.gem", "--inputs", saved
+    assert "Div 'share' made 4 Inf" in gectl("run", *replay, "-o", tmp_path / "same.npz").err
+    gectl("run", *replay, "--seed", 0, "-o", tmp_path / "other.npz")
+    with np.load(tmp_path / "same.npz") as same, np.load(tmp_path / "other.npz") as other:
+        assert same["left"] == other["left"] == -1
+        assert same["drawn"].tolist() == answers[3]["drawn"].tolist() != other["drawn"].tolist()
+
 
 def test_options_reject_non_finite_outputs_and_keep_inputs_out_of_reports(client, serve):
     name = serve("strict", logarithm(), reject_non_finite=True, save_inputs=False, guard=False)
@@ -142,3 +154,21 @@ def test_options_reject_non_finite_outputs_and_keep_inputs_out_of_reports(client
     report = client.overflow_report(client.overflows(name)[0].reports[0].id)
     assert report.inputs["x"].stats.min == -7
     assert all(r.array is None for r in (report.inputs["x"], report.record, *report.record.inputs))
+
+
+def test_a_fault_in_every_request_does_not_hide_a_rare_one_in_another_task(client, trapped):
+    client.overflows(trapped, clear=True)
+    for number in range(12):
+        planted = {"chain": -2, "hidden": 100} | ({"carried": 1e5} if number == 10 else {})
+        tripped = client.infer(trapped, safe_inputs(**planted), request_id=str(number)).tripped
+        assert ("Mul_squared" in tripped) == (number == 10)
+    client.infer(trapped, safe_inputs(mask=np.nan, narrow=70000))
+    groups = {group.op_name: group for group in client.overflows(trapped)}
+    counts = {"Log_logged": 12, "Exp_grown": 12, "Mul_squared": 1, "mask": 1, "Cast_halved": 1}
+    assert {name: group.count for name, group in groups.items()} == counts
+    assert groups["Mul_squared"].reports[0].request_ids == ("10",)
+
+    # The flood had used up its reports, but clearing gives them back.
+    client.overflows(trapped, clear=True)
+    client.infer(trapped, safe_inputs(chain=-2))
+    assert [len(group.reports) for group in client.overflows(trapped)] == [1]

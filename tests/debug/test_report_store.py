@@ -12,7 +12,7 @@ from gerund.wire.reports import OverflowGroup, OverflowReport, pack_report
 from gerund_client import GerundError
 from gerund_daemon import store
 from gerund_daemon.dumps.reports import ReportStore
-from gerund_daemon.worker.triage import Allowance
+from gerund_daemon.worker.triage import Allowance, _look
 from tests.cli.gectl import gectl, strict_json
 from tests.daemon.harness import Daemon, wait_until
 from tests.debug.gectl_process import Watching
@@ -77,6 +77,13 @@ def test_an_allowance_refills_at_its_rate():
     allowance.spend(3)
     assert not allowance.is_left(109, rate=0.1)
     assert allowance.is_left(111, rate=0.1)
+
+
+def test_requests_with_the_same_extremes_look_different_by_a_zero_or_by_their_outputs():
+    usual = _look(vector(-1, 2, 5), vector(np.nan, 1))
+    assert usual == _look(vector(4, -1, 3), vector(7, np.nan))
+    assert usual != _look(vector(-1, 0, 5), vector(np.nan, 1))
+    assert usual != _look(vector(-1, 2, 5), vector(np.nan, np.inf))
 
 
 async def note(reports, op_name, elements, time=1.0):

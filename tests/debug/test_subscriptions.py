@@ -24,7 +24,7 @@ from tests.runtime.support import parse, relative_l2
 
 
 def test_looking_never_changes_the_answer(client, serve, device):
-    name = "net" if device == "cpu" else "emulated"
+    name = "net" if device == "cpu" else f"net-on-{device}"
     serve(name, transformer(), device=device)
     plain = client.infer(name, image(2))["y"].tobytes()
     choices = itertools.product(
@@ -40,7 +40,7 @@ def test_looking_never_changes_the_answer(client, serve, device):
 
 
 def test_every_value_arrives_under_its_name_and_in_its_layout(client, serve, device):
-    name = "net" if device == "cpu" else "emulated"
+    name = "net" if device == "cpu" else f"net-on-{device}"
     serve(name, transformer(), device=device)
     wanted = every_value(transformer(), image(2))
     with client.subscribe(name, ops=["*"], data="tensor") as stream:
@@ -97,6 +97,18 @@ def test_subscribers_get_their_own_selections(client, net):
             (record,) = read_step(sampled)
             assert record.step == step
             np.testing.assert_array_equal(record.array, answers[step])
+
+
+def test_each_subscriber_gets_a_histogram_of_its_own_size(client, net):
+    with (
+        client.subscribe(net, tensors=["y"], histogram=7) as fine,
+        client.subscribe(net, tensors=["y"], histogram=2) as coarse,
+        client.subscribe(net, tensors=["y"]) as plain,
+    ):
+        y = client.infer(net, image())["y"].astype(np.float64)
+        for stream, bins in ((fine, 7), (coarse, 2)):
+            assert list(read_step(stream)[0].stats.histogram) == np.histogram(y, bins)[0].tolist()
+        assert read_step(plain)[0].stats.histogram is None
 
 
 def test_scratch_memory_is_a_buffer(client, serve):

@@ -156,6 +156,9 @@ class DumpServer(Observer):
             self._manager.info(model)
         if optional(call.fields, "clear", bool):
             await self.reports.clear(model)
+            for deployment in self._deployments:
+                if deployment.name == model:
+                    deployment.tell("cleared", {})
         return {"groups": groups}
 
     async def _overflow_report(self, call: Call) -> Fields:

@@ -22,7 +22,11 @@ from gerund_daemon.worker.triage import Emit, Triage, Verdict
 
 class Debugger:
     def __init__(
-        self, model: LoadedModel, compiled: CompiledModel, options: ModelOptions, emit: Emit
+        self,
+        model: LoadedModel,
+        compiled: CompiledModel,
+        options: ModelOptions,
+        emit: Emit,
     ) -> None:
         self._model = model
         self._reject_non_finite = options.reject_non_finite
@@ -46,7 +50,11 @@ class Debugger:
         failure: GerundError | None = None
         try:
             result = self._model.run(
-                inputs, outputs=outputs, allocate=allocate, seed=seed, probe=probe
+                inputs,
+                outputs=outputs,
+                allocate=allocate,
+                seed=seed,
+                probe=probe,
             )
         except RunFault as fault:
             failure, incident = fault, Incident(inputs, seed, variables, fault.task, fault.message)
@@ -58,16 +66,16 @@ class Debugger:
             if result.tripped or failure:
                 task = result.tripped[0] if result.tripped else ""
                 incident = Incident(inputs, seed, variables, task, output=rejected or "")
-        verdict = None
+        verdicts: Sequence[Verdict] = ()
         if not incident or len(request_ids) == 1:
             if step:
                 self._subscribers.count(step)
                 self._unsent.append(step)
             if incident:
-                verdict = self._triage.judge(incident, request_ids)
+                verdicts = self._triage.judge(incident, result, request_ids)
                 if step:
-                    step.verdict = verdict
-        return _outcome(result, failure, verdict)
+                    step.verdicts = verdicts
+        return _outcome(result, failure, verdicts)
 
     def after_replies(self) -> None:
         """The run's replies are on their way, so work done here delays only later requests."""
@@ -76,6 +84,9 @@ class Debugger:
             step.finish()
 
     def control(self, op: str, fields: Fields) -> Fields:
+        if op == "cleared":
+            self._triage.start_afresh()
+            return {}
         return self._subscribers.control(op, fields)
 
 
@@ -84,13 +95,13 @@ def _non_finite_output(result: RunResult) -> str | None:
 
 
 def _outcome(
-    result: RunResult | None, failure: GerundError | None, verdict: Verdict | None
+    result: RunResult | None, failure: GerundError | None, verdicts: Sequence[Verdict]
 ) -> RunResult:
-    if failure and verdict and failure.code == Code.NON_FINITE:
-        raise GerundError(failure.code, f"{failure.message}: {verdict.explanation}")
+    if failure and verdicts and failure.code == Code.NON_FINITE:
+        raise GerundError(failure.code, f"{failure.message}: {verdicts[0].explanation}")
     if failure:
         raise failure
     assert result
-    if verdict:
-        return replace(result, tripped=list(dict.fromkeys([verdict.op_name, *result.tripped])))
+    if blamed := [verdict.op_name for verdict in verdicts]:
+        return replace(result, tripped=list(dict.fromkeys([*blamed, *result.tripped])))
     return result

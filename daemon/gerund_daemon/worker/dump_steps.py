@@ -38,7 +38,7 @@ class Step:
         request_ids: Sequence[str],
         emit: Emit,
     ) -> None:
-        self.verdict: Verdict | None = None
+        self.verdicts: Sequence[Verdict] = ()
         self._watchlist, self._emit = watchlist, emit
         self._due = {key: a for key, a in attendance.items() if a.due}
         self._envelope: Fields = {
@@ -66,8 +66,8 @@ class Step:
 
     def finish(self) -> None:
         self._read_frames()
-        if self.verdict:
-            self._add_overflow(self.verdict)
+        for verdict in self.verdicts:
+            self._add_overflow(verdict)
         for profile in (False, True):
             keys = [
                 key

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.collectives.task import Collective
 from gerund.drivers.emulator.checker import AccessChecker
 from gerund.drivers.handlers import TaskHandler
-from gerund.drivers.host import buffer_array, buffer_bytes, run_host_task
+from gerund.drivers.host import buffer_array, buffer_bytes, run_host_task, summarise
 from gerund.graph import Array
 from gerund.plan.tasks import (
     CollectiveTask,
@@ -62,17 +60,10 @@ class _Copy(Handler[CopyTask]):
 
 class _Statistics(Handler[StatisticsTask]):
     def execute(self, run: Run, position: int) -> None:
-        with np.errstate(all="ignore"):
-            values = buffer_array(self.task.source, run.arena, run.slots).astype(np.float64)
-            finite = values[np.isfinite(values)]
-            buffer_array(self.task.target, run.arena, run.slots)[...] = (
-                finite.min(initial=np.inf),
-                finite.max(initial=-np.inf),
-                finite.sum(),
-                np.square(finite).sum(),
-                np.isnan(values).sum(),
-                np.isinf(values).sum(),
-            )
+        source, target = (
+            buffer_array(b, run.arena, run.slots) for b in (self.task.source, self.task.target)
+        )
+        target[...] = summarise(source, self.task.bins)
 
 
 class _Record(Handler[EventRecord]):

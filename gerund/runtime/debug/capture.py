@@ -81,12 +81,17 @@ class Frame:
                     return first_id + position, stream
         return NO_TASK, NO_TASK
 
+    def is_spoilt(self, value: Value) -> bool:
+        """Whether the value's statistics show NaN or Inf that is not meant to be there."""
+        stats = None if value.cleaned else self.statistics.get(value)
+        return bool(stats and (stats.nan_count or (stats.inf_count and not value.masked)))
+
     def keep(self, value: Value, array: Array) -> None:
         if value in self._needs.copies:
             self.arrays[value] = array.copy()
             self.nbytes += array.nbytes
         if value in self._needs.statistics:
-            self.statistics[value] = measure(array)
+            self.statistics[value] = measure(array, self._needs.bins.get(value, 0))
             # Only the shape is left of it.
             self.arrays.setdefault(value, np.broadcast_to(False, array.shape))
 
@@ -108,13 +113,13 @@ class Frame:
             if dense is None:
                 dense = slots[buffer.slot] if buffer.nbytes else np.empty(0, buffer.dtype)
             self.keep(value, to_logical(dense, buffer.shape, buffer.layout))
-        sums = np.empty((len(program.measured), 6))
+        sums = [np.empty(6 + bins) for _, bins in program.measured]
         seconds = np.zeros((program.length, 2)) if needs.timing else None
         tripped = program.launch(
             [*slots, *sums, *self._make_room(program, plan)], self.run.seed, None, seconds
         )
-        for values, row in zip(program.measured.values(), sums.tolist(), strict=True):
-            stats = from_sums(row, math.prod(plan.buffers[values[0]].shape))
+        for values, row in zip(program.measured.values(), sums, strict=True):
+            stats = from_sums(row.tolist(), math.prod(plan.buffers[values[0]].shape))
             self.statistics.update(dict.fromkeys(values, stats))
         if seconds is not None:
             self._note_times(plan, first_id, seconds[program.own_positions] - recorder.started)

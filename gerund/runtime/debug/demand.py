@@ -16,6 +16,8 @@ class Needs:
 
     statistics: set[Value] = field(default_factory=set)
     copies: set[Value] = field(default_factory=set)
+    # The size of the histogram that goes with a value's statistics.
+    bins: dict[Value, int] = field(default_factory=dict)
     # Tasks by name.
     scratch: set[str] = field(default_factory=set)
     timing: bool = False
@@ -64,7 +66,10 @@ class Demand:
                 audience.setdefault(form, []).append(key)
                 if twin := scope.twins.get(site.value):
                     self.needs.statistics.add(twin)
-                    if form.arrays or form.bins:
+                    # A histogram of a second size is made from a copy.
+                    if form.arrays or (
+                        form.bins and form.bins != self.needs.bins.setdefault(twin, form.bins)
+                    ):
                         self.needs.copies.add(twin)
                 elif site.value.producer:
                     hidden.add(site.value.producer)

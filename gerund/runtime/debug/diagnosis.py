@@ -35,6 +35,8 @@ class Incident:
     fault: str = ""
     # With no task: an output that is not finite.
     output: str = ""
+    # Something else went wrong in this run before, and has been explained.
+    is_later: bool = False
 
 
 class _Reached(Exception):
@@ -46,7 +48,7 @@ class _Reached(Exception):
 
 def find_bad_source(scope: Scope, incident: Incident) -> tuple[str, str] | None:
     """The kind and name of an input or variable that held NaN or Inf before anything ran."""
-    if incident.fault:
+    if incident.fault or incident.is_later:
         return None
     for value in scope.source.inputs:
         array = incident.inputs.get(value.name)
@@ -90,11 +92,17 @@ def _search(watchlist: Watchlist, incident: Incident) -> Record:
     return Findings(None).unexplained(suspects, incident.task or incident.output, incident.fault)
 
 
-def explain(model: LoadedModel, inputs: Mapping[str, Array], result: RunResult) -> Record:
-    """Diagnose the first run of a model in this process, which tripped the guard."""
-    nodes = (node for runner in model.runner.family() for node in runner.variables)
-    initial = {node.attrs["variable"]: node.attrs["initial"] for node in nodes}
-    return diagnose(Watchlist(model), Incident(inputs, result.seed, initial, result.tripped[0]))
+def explain(
+    model: LoadedModel,
+    inputs: Mapping[str, Array],
+    result: RunResult,
+    variables: Mapping[str, Array] | None = None,
+) -> Record:
+    """Diagnose a run in this process that began with these variables, or else was the first."""
+    if variables is None:
+        nodes = (node for runner in model.runner.family() for node in runner.variables)
+        variables = {node.attrs["variable"]: node.attrs["initial"] for node in nodes}
+    return diagnose(Watchlist(model), Incident(inputs, result.seed, variables, result.tripped[0]))
 
 
 def _suspects(watchlist: Watchlist, incident: Incident) -> tuple[Scope, list[Node]]:
@@ -119,8 +127,7 @@ def _first_bad_producer(watchlist: Watchlist, incident: Incident) -> list[Node]:
     root = watchlist.scope
     frame = _capture(watchlist, incident, root, Needs(statistics=set(root.twins.values())))
     for value, twin in root.twins.items():
-        stats = frame.statistics.get(twin) if frame and not value.cleaned else None
-        if stats and value.producer and (stats.nan_count or (stats.inf_count and not value.masked)):
+        if frame and value.producer and frame.is_spoilt(twin):
             return [value.producer]
     node = root.source.outputs[incident.output].producer
     return [node] if node else []

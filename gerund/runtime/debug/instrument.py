@@ -35,8 +35,9 @@ class TappedProgram:
         }
         made = {v: plan.buffers[v] for node in segment.nodes for v in node.outputs if v}
         # The values that each tapped block of memory holds; a view shares its owner's tap.
-        self.measured: dict[str, list[Value]] = {}
         self.copied: dict[str, list[Value]] = {}
+        # Likewise, by the block and the number of bins.
+        self.measured: dict[tuple[str, int], list[Value]] = {}
         # Values that no task writes: planned, empty, or a view of an input.
         self.unwritten: list[Value] = []
         for value, buffer in made.items():
@@ -48,7 +49,8 @@ class TappedProgram:
             if value in needs.copies or buffer.dtype.kind == "c":
                 self.copied.setdefault(buffer.name, []).append(value)
             if value in needs.statistics and buffer.dtype.kind != "c":
-                self.measured.setdefault(buffer.name, []).append(value)
+                key = buffer.name, needs.bins.get(value, 0)
+                self.measured.setdefault(key, []).append(value)
         self.scratch = {
             task.name: (position, task.scratch)
             for position, task in enumerate(plan.tasks)
@@ -61,16 +63,18 @@ class TappedProgram:
         taps: dict[int, list[Task]] = {}
         slots = iter(range(len(segment.inputs) + len(plan.fresh), 2**31))
 
-        def tap(kind: type[CopyTask | StatisticsTask], source: Buffer, position: int) -> None:
-            name = f"{kind.kind} of {source.name}"
+        def tap(
+            kind: type[CopyTask | StatisticsTask], source: Buffer, position: int, bins: int = 0
+        ) -> None:
+            name = f"{kind.kind} of {source.name}" + f" in {bins} bins" * bool(bins)
             target = source._replace(name=name, slot=next(slots), offset=0)
             if kind is StatisticsTask:
-                target = target._replace(dtype=FLOAT64, shape=(6,), layout=None)
+                target = target._replace(dtype=FLOAT64, shape=(6 + bins,), layout=None)
             task = kind(name, plan.tasks[position].stream, source, target)
             taps.setdefault(position, []).append(task)
 
-        for name, values in self.measured.items():
-            tap(StatisticsTask, made[values[0]], writers[name])
+        for (name, bins), values in self.measured.items():
+            tap(StatisticsTask, made[values[0]], writers[name], bins)
         for source in sources:
             tap(CopyTask, source, writers[source.name])
         for position, buffer in self.scratch.values():

@@ -159,9 +159,12 @@ def _try_computing(replay: Replay, node: Node, lost: set[Value | None]) -> bool:
 def _deliver(record: Record | None, audience: Audience) -> Iterator[Delivery]:
     for form, watchers in audience.items():
         shown = record
-        if record and (form.bins or (record.array is not None and not form.arrays)):
-            stats, array = cast(Stats, record.stats), cast(Array, record.array)
-            if form.bins:
-                stats = with_histogram(stats, array, form.bins)
-            shown = replace(record, stats=stats, array=array if form.arrays else None)
+        if record and record.stats:
+            stats, array = record.stats, record.array if form.arrays else None
+            if not form.bins and stats.histogram:
+                stats = replace(stats, histogram=None)
+            elif form.bins != len(stats.histogram or ()):
+                stats = with_histogram(stats, cast(Array, record.array), form.bins)
+            if stats is not record.stats or array is not record.array:
+                shown = replace(record, stats=stats, array=array)
         yield Delivery(shown, watchers)

@@ -6,19 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from gerund.drivers.host import count_bins
 from gerund.graph import Array
 from gerund.wire.records import Stats
 
 
 def from_sums(sums: Sequence[float], size: int) -> Stats:
-    low, high, total, squares, nans, infs = sums
+    low, high, total, squares, nans, infs, *counts = sums
+    histogram = [int(count) for count in counts] or None
     finite = size - nans - infs
     if not finite:
-        return Stats(math.nan, math.nan, math.nan, 0.0, int(nans), int(infs))
-    return Stats(low, high, total / finite, math.sqrt(squares), int(nans), int(infs))
+        return Stats(math.nan, math.nan, math.nan, 0.0, int(nans), int(infs), histogram)
+    return Stats(low, high, total / finite, math.sqrt(squares), int(nans), int(infs), histogram)
 
 
-def measure(array: Array) -> Stats:
+def measure(array: Array, bins: int = 0) -> Stats:
     """Complex numbers count by their magnitude."""
     values = _real_elements(array)
     with np.errstate(all="ignore"):
@@ -30,16 +32,13 @@ def measure(array: Array) -> Stats:
             float(finite.sum(dtype=np.float64)),
             float(np.einsum("i,i", finite, finite, dtype=np.float64)),
         )
-    return from_sums((*sums, nans, values.size - finite.size - nans), values.size)
+    stats = from_sums((*sums, nans, values.size - finite.size - nans), values.size)
+    return with_histogram(stats, array, bins) if bins else stats
 
 
 def with_histogram(stats: Stats, array: Array, bins: int) -> Stats:
     finite = _finite(_real_elements(array)).astype(np.float64)
-    # Halved, since the width of a float64 range may itself overflow.
-    width = stats.max / 2 - stats.min / 2
-    places = (finite / 2 - stats.min / 2) / width * bins if width > 0 else np.zeros(finite.size)
-    counts = np.bincount(places.astype(np.intp).clip(0, bins - 1), minlength=bins)
-    return replace(stats, histogram=counts.tolist())
+    return replace(stats, histogram=count_bins(finite, stats.min, stats.max, bins))
 
 
 def _real_elements(array: Array) -> Array:

@@ -87,7 +87,11 @@ class Watchlist:
 
 
 def dump_run(
-    model: LoadedModel, inputs: Mapping[str, Array], selection: Selection, seed: int = 0
+    model: LoadedModel,
+    inputs: Mapping[str, Array],
+    selection: Selection,
+    seed: int = 0,
+    variables: Mapping[str, Array] | None = None,
 ) -> Iterator[Record]:
     """Run the model once in this process. Hidden values are recomputed as they are asked for."""
     watchlist = Watchlist(model)
@@ -95,7 +99,9 @@ def dump_run(
     group = watchlist.group([None])
     frames: list[Frame] = []
     try:
-        model.run(inputs, seed=seed, probe=watchlist.recorder(group, frames.append))
+        model.run(
+            inputs, seed=seed, probe=watchlist.recorder(group, frames.append), variables=variables
+        )
     finally:
         watchlist.remove(None)
     if not all(frame.is_whole for frame in frames):

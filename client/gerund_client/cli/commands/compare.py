@@ -11,6 +11,7 @@ from gerund.graph import Array
 from gerund_client.cli.app import App, command
 from gerund_client.cli.debug.differences import Comparison, differences
 from gerund_client.cli.debug.html_report import render
+from gerund_client.cli.debug.report_folder import read_start
 from gerund_client.cli.debug.sides import ONNX_RUNTIME, Engine, OnnxRuntime, Saved, Side
 from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.parameters import FILE, FiniteRange, device_option, optimisation_option
@@ -82,10 +83,10 @@ def main(
     else:
         theirs = Engine(app, Path(reference), reference_device or device, level)
 
-    inputs = _read_inputs(sources, ours, theirs)
+    inputs, start = _read_inputs(sources, ours, theirs), read_start(sources)
     titles = ours.title, theirs.title
     with app.working("Comparing {} with {}".format(*titles)):
-        records = (side.records(inputs, sources.seed) for side in (ours, theirs))
+        records = (side.records(inputs, start) for side in (ours, theirs))
         comparison = Comparison(
             *titles, tolerance, *differences(next(records), next(records), tolerance)
         )

@@ -116,7 +116,7 @@ def _explain(app: App, group: OverflowGroup, report: OverflowReport, saver: _Sav
         flags = " -O0" * (not report.optimisation) + f" --device {report.device}" * (
             report.device != "cpu"
         )
-        replay = f"gectl run MODEL{flags} --inputs {shlex.quote(str(path))} --seed {report.seed}"
+        replay = f"gectl run MODEL{flags} --inputs {shlex.quote(str(path))}"
     else:
         replay = "--out DIR saves the request's inputs"
     inferred = f"{group.inferred:,} of them counted by their task, without a diagnosis"

@@ -8,6 +8,7 @@ import click
 
 from gerund.runtime.api import LoadOptions
 from gerund_client.cli.app import App, command
+from gerund_client.cli.debug.report_folder import read_start
 from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.model_files import read_model
 from gerund_client.cli.outputs import output_option, report_outputs, select_option
@@ -17,6 +18,7 @@ from gerund_client.cli.parameters import (
     device_option,
     guard_option,
     optimisation_option,
+    tf32_option,
     threads_option,
 )
 
@@ -29,6 +31,7 @@ from gerund_client.cli.parameters import (
 @device_option
 @cut_option
 @threads_option
+@tf32_option
 @guard_option
 @optimisation_option
 def main(
@@ -40,6 +43,7 @@ def main(
     device: str,
     cut: str | None,
     threads: int | None,
+    tf32: bool,
     guard: bool,
     optimisation: int,
 ) -> None:
@@ -53,21 +57,23 @@ def main(
 
         if device == "cpu":
             device = ",".join(f"cpu:{rank}" for rank in range(mpi_size()))
-        with load_model(compiled, LoadOptions(device, threads, guard, cut=cut)) as model:
+        with load_model(compiled, LoadOptions(device, threads, guard, cut=cut, tf32=tf32)) as model:
             if model.rank:
                 model.follow()
                 return
-            inputs = sources.read(model.inputs)
+            inputs, start = sources.read(model.inputs), read_start(sources)
+            initial = model.snapshot_variables()
+            variables = start.variables(initial)
             doing(f"Running {file.name}")
             started = time.perf_counter()
-            result = model.run(inputs, outputs=only or None, seed=sources.seed)
+            result = model.run(inputs, outputs=only or None, seed=start.seed, variables=variables)
             seconds = time.perf_counter() - started
             cause = None
             if result.tripped:
                 from gerund.runtime.debug.diagnosis import explain
 
                 doing("Finding what made NaN or Inf")
-                cause = explain(model, inputs, result)
+                cause = explain(model, inputs, result, start.variables(initial))
     tripped = [cause.op_name] if cause else []
     report_outputs(app, result.outputs, output, seconds, tripped=tripped)
     if cause:

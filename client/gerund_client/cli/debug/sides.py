@@ -23,6 +23,7 @@ from gerund.runtime.signature import input_specs
 from gerund.wire.records import INPUT, Record
 from gerund.wire.selection import Selection
 from gerund_client.cli.app import App
+from gerund_client.cli.debug.report_folder import Start
 from gerund_client.cli.model_files import read_model
 
 ONNX_RUNTIME = "onnxruntime"
@@ -32,7 +33,7 @@ class Side(Protocol):
     @property
     def title(self) -> str: ...
 
-    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+    def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
         """Operators' outputs with their arrays, in the order of the graph."""
 
 
@@ -57,10 +58,11 @@ class Engine:
     def specs(self) -> Sequence[TensorSpec]:
         return input_specs(self.compiled.graph)
 
-    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+    def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
         with load_model(self.compiled, LoadOptions(self.device, guard=False)) as model:
             selection = Selection(ops=["*"], data="tensor")
-            return dump_run(model, _fitted(inputs, self.specs), selection, seed)
+            variables = start.variables(model.snapshot_variables())
+            return dump_run(model, _fitted(inputs, self.specs), selection, start.seed, variables)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Saved:
             r.tensor_name: r.array for r in records if r.op_type == INPUT and r.array is not None
         }
 
-    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+    def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
         return (record for record in read_dump(self.folder, self.step) if record.io != "buffer")
 
 
@@ -107,7 +109,7 @@ class OnnxRuntime:
     def title(self) -> str:
         return f"{self.path.name} on ONNX Runtime"
 
-    def records(self, inputs: Mapping[str, Array], seed: int) -> Iterator[Record]:
+    def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
         # Otherwise it reports its use to Microsoft.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnx
