@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gerund.wire.codec import Fields
+from gerund.wire.messages import check_keys
 from gerund.wire.models import ModelInfo
 from gerund_client.steps import Endpoint, Steps
 
@@ -40,6 +41,7 @@ class BaseClient:
         self, name: str, plan: bool, shapes: Mapping[str, Iterable[int]] | None
     ) -> Steps[Fields]:
         sizes = {key: [int(size) for size in shape] for key, shape in (shapes or {}).items()}
+        check_keys("shapes", sizes)
         return self._endpoint.ask("inspect", model=name, plan=plan, shapes=sizes)
 
     def _close(self) -> None:

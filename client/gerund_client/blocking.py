@@ -13,6 +13,8 @@ from gerund_client.steps import Receive, Steps
 T = TypeVar("T")
 
 _LONGEST_WAIT = 3600.0
+# Seconds after which a thread that cannot send looks whether the reading thread has left.
+_READER_CHECK = 0.01
 
 
 class BlockingRunner:
@@ -39,10 +41,8 @@ class BlockingRunner:
     def _receive(self, step: Receive) -> Frame | None:
         connection, call_id = step.connection, step.call_id
         deadline = time.monotonic() + step.timeout
-        while connection.link.unsent:
-            if not _poll(connection, select.POLLOUT, deadline):
-                return None
-            connection.flush()
+        if connection.link.unsent and not self._send(connection, deadline):
+            return None
         while True:
             with self._lock:
                 if frame := connection.take(call_id):
@@ -57,10 +57,32 @@ class BlockingRunner:
                     return None
                 connection.read()
             finally:
-                with self._lock:
-                    self._being_read.remove(connection)
-                    if self._followers:
-                        self._has_read.notify_all()
+                self._stop_reading(connection)
+
+    def _send(self, connection: Connection, deadline: float) -> bool:
+        """Reads meanwhile: the daemon takes no more from a client that leaves replies unread."""
+        while connection.link.unsent:
+            with self._lock:
+                has_reader = connection in self._being_read
+                self._being_read.add(connection)
+            if has_reader:
+                _poll(connection, select.POLLOUT, time.monotonic() + _READER_CHECK)
+            else:
+                try:
+                    _poll(connection, select.POLLOUT | select.POLLIN, deadline)
+                    connection.read()
+                finally:
+                    self._stop_reading(connection)
+            connection.flush()
+            if connection.link.unsent and time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _stop_reading(self, connection: Connection) -> None:
+        with self._lock:
+            self._being_read.remove(connection)
+            if self._followers:
+                self._has_read.notify_all()
 
     def _follow(self, deadline: float) -> bool:
         left = deadline - time.monotonic()

@@ -14,6 +14,9 @@ from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.link import Link, OpenFile
 from gerund.wire.messages import check_protocol, error_of, hello, result_of
 
+# Gets no frame, so whoever waits for it only reads for others.
+NO_CALL = -1
+
 
 class Connection:
     def __init__(self, path: Path) -> None:
@@ -24,7 +27,7 @@ class Connection:
         self.error: GerundError | None = None
         self._lock = threading.RLock()
         self._ids = itertools.count(1)
-        self._inboxes: dict[int, deque[Frame]] = {}
+        self._inboxes: dict[int, deque[Frame]] = {NO_CALL: deque()}
         # Requests follow without waiting: a daemon that refuses us reads none of them.
         self.send(hello())
 

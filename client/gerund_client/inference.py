@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
+from gerund.wire.messages import check_keys
 from gerund.wire.models import Outputs
 from gerund.wire.tensors import SHARED_BYTES, Array, aligned, as_tensor, describe, pack, unpack
 from gerund_client.shared_memory import Segment, SegmentPool
@@ -70,6 +71,7 @@ class Inference:
         self, request: Fields, inputs: Mapping[str, ArrayLike], leases: list[tuple[Segment, Array]]
     ) -> list[Buffer]:
         arrays = {name: as_tensor(name, value) for name, value in inputs.items()}
+        check_keys("inputs", arrays)
         shared = {}
         if (size := _large_bytes(arrays)) and (lease := self._input_pool.take(size)):
             leases.append(lease)
@@ -107,6 +109,7 @@ def _request(
         request["request_id"] = request_id
     if keep:
         request["keep"] = dict(keep)
+        check_keys("keep", keep)
     if kept is not None:
         request["kept"] = kept
     return request

@@ -1,12 +1,14 @@
 """Runs steps in trio, with no background task."""
 
 import math
+from contextlib import suppress
 from typing import TypeVar
 
 import trio
 
+from gerund.errors import GerundError
 from gerund.wire.codec import Frame
-from gerund_client.connection import Connection
+from gerund_client.connection import NO_CALL, Connection
 from gerund_client.steps import Receive, Steps
 
 T = TypeVar("T")
@@ -49,11 +51,8 @@ class TrioRunner:
         return connection.take(call_id)
 
     async def _receive(self, connection: Connection, call_id: int) -> Frame:
-        if connection.link.unsent:
-            async with self._writing:
-                while connection.link.unsent:
-                    await trio.lowlevel.wait_writable(connection.link.socket)
-                    connection.flush()
+        if connection.link.unsent and call_id != NO_CALL:
+            await self._send(connection)
         try:
             while (frame := connection.take(call_id)) is None:
                 if connection in self._being_read:
@@ -66,6 +65,23 @@ class TrioRunner:
             self._followers.pop((connection, call_id), None)
             if self._followers and connection not in self._being_read:
                 self._pass_the_turn(connection)
+
+    async def _send(self, connection: Connection) -> None:
+        """Reads meanwhile: the daemon takes no more from a client that leaves replies unread."""
+
+        async def read_for_others() -> None:
+            with suppress(GerundError):
+                await self._receive(connection, NO_CALL)
+
+        async with self._writing:
+            if not connection.link.unsent:
+                return
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(read_for_others)
+                while connection.link.unsent:
+                    await trio.lowlevel.wait_writable(connection.link.socket)
+                    connection.flush()
+                nursery.cancel_scope.cancel()
 
     async def _read(self, connection: Connection) -> None:
         self._being_read.add(connection)

@@ -17,6 +17,8 @@ from gerund.errors import Code, GerundError
 from gerund_daemon.settings import Log
 
 _PRIORITIES = MappingProxyType({"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2})
+# An error may quote a request, whose names can take up a megabyte.
+_LONGEST_REASON = 2000
 _PLAIN = re.compile(r"[A-Za-z0-9_./:@+-]+")
 
 
@@ -35,6 +37,8 @@ def configure_logging(settings: Log) -> None:
     def render(_logger: Any, _method: str, event: EventDict) -> str:
         level = event.pop("level")
         line = {"level": level, "event": event.pop("event"), **event}
+        if len(reason := str(line.get("reason", ""))) > _LONGEST_REASON:
+            line["reason"] = f"{reason[:_LONGEST_REASON]}..."
         if not journal:
             line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), **line}
         if settings.format == "json":

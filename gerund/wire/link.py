@@ -100,7 +100,7 @@ class Link:
         if not count:
             raise ConnectionResetError("the peer closed the connection")
         for frame in frames:
-            if "files" in frame.header:
+            if frame.header.get("files") is not None:
                 self._attach_files(frame)
         if len(self._files) > MAX_FILES:
             raise GerundError(Code.PROTOCOL_ERROR, "descriptors came that no frame announced")

@@ -1,5 +1,6 @@
 """The handshake, errors, and typed reading of a message's fields."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from gerund.errors import Code, GerundError
@@ -64,3 +65,10 @@ def optional_list(fields: Fields, key: str, kind: type[T]) -> list[T] | None:
     if values and any(type(value) is not kind for value in values):
         raise GerundError(Code.INVALID_ARGUMENT, f"{key!r} must be a list of {kind.__name__}")
     return values
+
+
+def check_keys(field: str, keys: Iterable[object]) -> None:
+    """For a sender: a map with other keys than strings would cost it the whole connection."""
+    for key in keys:
+        if not isinstance(key, str):
+            raise GerundError(Code.INVALID_ARGUMENT, f"{field!r} needs names as keys, not {key!r}")

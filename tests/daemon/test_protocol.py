@@ -37,9 +37,10 @@ def test_a_stranger_is_told_why_and_dropped(daemon, opening):
             raw.receive()
 
 
-def test_unknown_keys_are_ignored_and_unknown_ops_named(daemon):
+def test_unknown_keys_and_nils_are_ignored_and_unknown_ops_named(daemon):
     with Raw(daemon) as raw:
-        raw.infer(1, "double", x_of(4), from_the_future={"a": [1]})
+        nils = dict.fromkeys(["outputs", "timeout", "keep", "kept", "files", "output_file"])
+        raw.infer(1, "double", x_of(4), from_the_future={"a": [1]}, **nils)
         raw.send({"id": 2, "op": "teleport"})
         assert raw.floats(1) == [8]
         code, message = raw.error(2)
