@@ -1,5 +1,6 @@
 """How a worker process is started and connected. Nothing else knows."""
 
+import fcntl
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,28 +28,45 @@ async def launched(
     """A new worker and the daemon's end of its socket. Leaving kills and reaps it."""
     # -P keeps the daemon's working folder off the import path.
     command = [*_launcher(options.device), sys.executable, "-P", "-m", "gerund_daemon.worker"]
-    try:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await trio.lowlevel.open_process(
-                [*command, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=_environment(state_dir),
-                # Ctrl-C reaches only the daemon, which drains first.
-                start_new_session=True,
-            )
-    except OSError as error:
-        raise GerundError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
-    try:
-        with ours:
+    with ExitStack() as kept:
+        try:
+            with ExitStack() as handed_over:
+                ours, theirs = socket.socketpair()
+                kept.enter_context(ours)
+                handed_over.enter_context(theirs)
+                lifeline, held = os.pipe()
+                kept.callback(os.close, held)
+                handed_over.callback(os.close, lifeline)
+                process = await trio.lowlevel.open_process(
+                    [*command, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno(), lifeline],
+                    env=_environment(state_dir),
+                    # Ctrl-C reaches only the daemon, which drains first.
+                    start_new_session=True,
+                )
+                _kill_when_cut(lifeline, process.pid)
+        except OSError as error:
+            raise GerundError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
+        try:
             yield process, ours
-    finally:
-        if process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        with trio.CancelScope(shield=True):
-            await process.wait()
+        finally:
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            with trio.CancelScope(shield=True):
+                await process.wait()
+
+
+def _kill_when_cut(lifeline: int, group: int) -> None:
+    """Have the kernel kill the process group when the pipe's other end closes.
+
+    That ends even a worker that is stopped or holds the GIL, however the daemon died.
+    PR_SET_PDEATHSIG would fire as soon as the thread that started the worker retires.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def is_mpi_group(device: str) -> bool:

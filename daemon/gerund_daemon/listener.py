@@ -1,5 +1,6 @@
 """The listening socket: systemd's, or one that the daemon binds and removes."""
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,8 @@ from gerund.errors import Code, GerundError
 from gerund.wire.address import is_ours, user_socket
 from gerund_daemon.locks import exclusive
 from gerund_daemon.systemd import activated_socket
+
+_LONGEST_PATH = 107
 
 
 @contextmanager
@@ -26,6 +29,10 @@ def listening(path: Path, mode: int) -> Iterator[socket.socket]:
 
 
 def _bind(path: Path, mode: int, stack: ExitStack) -> socket.socket:
+    if len(os.fsencode(path)) > _LONGEST_PATH:
+        raise OSError(f"a socket's path has at most {_LONGEST_PATH} bytes")
+    if os.path.lexists(path) and not path.is_socket():
+        raise FileExistsError("it exists and is not a socket")
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.parent.chmod(0o711 if mode & 0o077 else 0o700)

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import structlog
@@ -19,6 +20,8 @@ from gerund_daemon.budget import Budget
 from gerund_daemon.deployment import Deployment, Site, stored_info
 from gerund_daemon.settings import Settings, over_limit
 from gerund_daemon.store import Record, Store
+
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -83,9 +86,30 @@ class ModelManager:
     async def inspect(
         self, name: str, *, plan: bool = False, shapes: Fields | None = None
     ) -> Fields:
-        deployment = self.deployment(name)
-        described = await deployment.ask("describe", {"plan": plan, "shapes": shapes})
-        return {"model": deployment.info().to_wire(), **described}
+        async def describe(deployment: Deployment) -> Fields:
+            described = await deployment.ask("describe", {"plan": plan, "shapes": shapes})
+            return {"model": deployment.info().to_wire(), **described}
+
+        return await self._through_swaps(name, describe)
+
+    async def ready_info(self, name: str) -> ModelInfo:
+        """Waits for a model that is starting, since only its worker knows its inputs."""
+
+        async def when_ready(deployment: Deployment) -> ModelInfo:
+            await deployment.wait_ready()
+            return deployment.info()
+
+        return await self._through_swaps(name, when_ready)
+
+    async def _through_swaps(self, name: str, ask: Callable[[Deployment], Awaitable[T]]) -> T:
+        """A question that a swap cuts short goes to the new deployment."""
+        while True:
+            deployment = self.deployment(name)
+            try:
+                return await ask(deployment)
+            except GerundError:
+                if self._serving.get(name) is deployment:
+                    raise
 
     async def load(
         self,
@@ -124,7 +148,11 @@ class ModelManager:
         with trio.CancelScope(shield=True):
             async with self._lock(name):
                 record = self._record(name)
-                if keep_stored and not record.damage:
+                if keep_stored and record.damage:
+                    raise GerundError(
+                        Code.INVALID_MODEL, f"model {name!r} cannot be kept stored: {record.damage}"
+                    )
+                if keep_stored:
                     stored = replace(record, loaded=False)
                     await trio.to_thread.run_sync(self.store.commit, stored)
                     self._records[name] = stored

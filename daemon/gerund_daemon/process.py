@@ -12,6 +12,8 @@ from gerund.wire.messages import result_of
 from gerund_daemon.channel import Channel
 from gerund_daemon.jobs import Job
 
+_LAST_LOOK = 0.05
+
 
 class Worker:
     def __init__(self, process: trio.Process, channel: Channel) -> None:
@@ -79,7 +81,11 @@ class Worker:
         while True:
             left = limit() - self._time_spent()
             if left <= 0:
-                return
+                # If it was the daemon that stood still, the answer is waiting to be read.
+                await trio.sleep(_LAST_LOOK)
+                if self._time_spent() >= limit():
+                    return
+                continue
             # The limit changes when loading ends and when settings are reloaded.
             await trio.sleep(min(left, 1))
 

@@ -113,6 +113,8 @@ class Scheduler:
 
     def release(self, session: int, token: str | None) -> None:
         """Free one set of kept outputs, or with no token all that the session has here."""
+        if token is not None and self.kept.get(token) != session:
+            return
         for key in list(self.kept) if token is None else [token]:
             if self.kept.get(key) == session:
                 del self.kept[key]
@@ -185,6 +187,9 @@ class Scheduler:
     def _abort(self, job: Job, error: GerundError) -> None:
         self.queue.discard(job)
         self._finish(job, error)
+        if job.started and self._worker and not any(other.reply for other in self._running):
+            # A Loop that never ends would hold the model until its run limit.
+            self._worker.tell("abandon", {})
         if not self.queue:
             self._idle_waiters.unpark_all()
 

@@ -51,7 +51,9 @@ async def serve(flags: Flags, settings: Settings) -> None:
             await _reload_until_stopped(signals, flags, manager)
             log.info("stopping")
             systemd.notify("STOPPING=1")
-            server.stop_accepting()
+            # Only systemd's socket outlives us, so only there is waiting of use to newcomers.
+            if systemd.is_activated():
+                server.stop_accepting()
             nursery.start_soon(_hurry_on_signal, signals, nursery.cancel_scope)
             await manager.stop()
             with trio.move_on_after(_LAST_REPLIES):

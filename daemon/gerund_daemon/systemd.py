@@ -44,8 +44,12 @@ async def feed_watchdog() -> None:
             await trio.sleep(microseconds / 1e6 / 3)
 
 
+def is_activated() -> bool:
+    return os.environ.get("LISTEN_PID") == str(os.getpid())
+
+
 def activated_socket() -> socket.socket | None:
-    if os.environ.get("LISTEN_PID") != str(os.getpid()):
+    if not is_activated():
         return None
     if os.environ.get("LISTEN_FDS") == "1":
         sock = socket.socket(fileno=_FIRST_DESCRIPTOR)

@@ -84,7 +84,10 @@ class RankModel(LoadedModel):
         variables: Mapping[str, Array] | None = None,
         checkpoint: Callable[[], None] | None = None,
     ) -> RunResult:
-        """Every rank computes from rank 0's inputs and seed, and gets the whole outputs."""
+        """Every rank computes from rank 0's inputs and seed, and gets the whole outputs.
+
+        `checkpoint` is not called: the other ranks would run on without rank 0.
+        """
         # Rank 0 takes its variables first, so graphs that share them run in one order everywhere.
         with self._turn, self._variable_lock:
             self._check_open()
@@ -123,7 +126,7 @@ class RankModel(LoadedModel):
         sent |= {f"variable {name}": array for name, array in (variables or {}).items()}
         self._group.tell(Message("run", fields, sent))
         settings = {"outputs": outputs, "allocate": allocate, "variables": variables}
-        return self._run_together(inputs, seed, joiner, checkpoint=checkpoint, **settings)
+        return self._run_together(inputs, seed, joiner, **settings)
 
     def follow(self) -> None:
         while command := self._group.listen():

@@ -29,7 +29,13 @@ GRAPHS = {
     # Rows are independent. An id past 3 is an error, and id 0 divides by zero.
     "lookup": """(int64[B, L] ids) => (float[B, L] y) <float[4] table = {0, 1, 2, 4}> {
         found = Gather(table, ids)  y = Reciprocal(found) }""",
+    "offset": """(float[B, 1] x, float[B, 1] b) => (float[B, 1] y) <float[2, 1] b = {10, 20}> {
+        y = Add(x, b) }""",
     "across_rows": "(float[B, 2] x) => (float[B, 2] y) { y = Softmax<axis = 0>(x) }",
+    "count": """(int64 n, float[1] x) => (float[1] y) {
+        y = Loop<body = pass (int64 i, bool c, float[1] s) => (bool d, float[1] t) {
+            d = Identity(c)  one = Constant<value = float[1] {1}>()  t = Add(s, one) }>(n, "", x)
+        }""",
     "fill": "(int64[1] n) => (float[M] y) { y = ConstantOfShape(n) }",
 }
 

@@ -75,3 +75,12 @@ def test_a_batch_waits_for_the_delay_or_until_it_is_full():
     queue = JobQueue(ModelOptions(max_batch=2, max_batch_delay=1))
     queue.add(job_at(10, timeout=0.5))
     assert queue.due() == 10.25
+
+
+def test_requests_do_not_share_out_the_rows_of_a_default_input(raw, client, gem):
+    client.load(gem("offset"), device="emulator", max_batch=2, max_batch_delay=60)
+    for call_id in (1, 2):
+        raw.infer(call_id, "offset", {"x": np.ones((1, 1), np.float32)})
+    # As each would alone: the default has two rows.
+    assert raw.error(1)[0] == raw.error(2)[0] == "invalid_argument"
+    client.unload("offset")

@@ -33,8 +33,10 @@ def test_what_was_acknowledged_survives_kill_9(gem):
         for name, keep_stored in (("gone", False), ("shelved", True)):
             client.load(gem("square"), name=name, device="emulator")
             client.unload(name, keep_stored=keep_stored)
-        daemon.kill()
-        wait_until(lambda: process_state(worker) is None)
+        # A stopped worker cannot notice anything by itself.
+        with paused(worker):
+            daemon.kill()
+            wait_until(lambda: process_state(worker) is None)
         with fails("unavailable"):
             client.list()
         (orphan := daemon.state_dir / "files" / "half-uploaded.gem").write_bytes(b"GEM")
@@ -74,7 +76,9 @@ def test_damaged_models_fail_alone_and_nothing_is_destroyed(gem):
             with fails("invalid_model", f"{name}.*failed to start"):
                 client.infer(name, x_of(3))
             assert info_of(client, name).state == "failed"
-        assert flipped.exists() and unclaimed.exists()
+        with fails("invalid_model", "cannot be kept stored"):
+            client.unload("garbled", keep_stored=True)
+        assert flipped.exists() and unclaimed.exists() and record_of(daemon, "garbled").exists()
         client.load(gem("square"), name="garbled", device="emulator")
         client.unload("flipped")
         assert client.infer("garbled", x_of(3))["y"] == [9]
@@ -98,6 +102,15 @@ def test_a_second_daemon_refuses_to_start(daemon, own, shared):
         [*daemon.command, own, str(daemon.folder / "other")]
     )
     assert daemon.client().status()["pid"] == daemon.pid
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("gerund.toml", "is not a socket"), ("s" * 108, "at most 107 bytes")]
+)
+def test_a_path_that_cannot_be_a_socket_is_refused_untouched(daemon, name, reason):
+    before = set(daemon.folder.iterdir())
+    assert reason in refusal([*daemon.command, "--socket", str(daemon.folder / name)])
+    assert set(daemon.folder.iterdir()) == before
 
 
 def test_a_newer_state_folder_is_refused_untouched():
@@ -124,6 +137,8 @@ def test_stopping_drains_then_leaves_nothing_behind(gem):
             wait_until(lambda: "event=stopping" in daemon.log())
             with fails("unavailable", "stopping"):
                 client.infer("double", x_of(3))
+            with daemon.client() as newcomer:
+                assert newcomer.status(timeout=PATIENCE)["models"][0]["queued"] == 1
         assert (raw.floats(1), raw.floats(2)) == ([2], [4])
         assert daemon.process.wait(PATIENCE) == 0
         assert process_state(worker) is None

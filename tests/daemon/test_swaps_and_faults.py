@@ -2,10 +2,11 @@ import os
 import signal
 from datetime import datetime
 
+import numpy as np
 import trio
 
 from gerund_client import AsyncClient
-from tests.daemon.harness import Daemon, wait_until
+from tests.daemon.harness import PATIENCE, Daemon, wait_until
 from tests.daemon.support import Raw, fails, info_of, paused, process_state, x_of
 
 MODELS = {"double": {}}
@@ -30,6 +31,35 @@ async def test_a_swap_fails_no_request(daemon, gem):
         assert new.checksum != old.checksum
         wait_until(lambda: process_state(old.worker_pid) is None)
         await client.unload("m")
+
+
+def test_a_question_to_a_model_that_is_swapped_meanwhile_is_answered(daemon, client, gem):
+    old = client.load(gem("double"), name="asked", device="emulator")
+    with Raw(daemon) as raw, paused(old.worker_pid):
+        raw.send({"id": 1, "op": "inspect", "model": "asked"})
+        new = client.load(gem("square"), name="asked", device="emulator")
+        os.kill(old.worker_pid, signal.SIGKILL)
+        assert raw.reply(1).header["result"]["model"]["checksum"] == new.checksum
+    client.unload("asked")
+
+
+def test_an_endless_loop_ends_when_nobody_waits_for_it(daemon, client, gem):
+    def passes(count):
+        return x_of(0) | {"n": np.array(count)}
+
+    worker = client.load(gem("count"), device="emulator").worker_pid
+    with Raw(daemon) as raw:
+        raw.infer(1, "count", passes(2**62), timeout=0.05)
+        assert raw.error(1)[0] == "deadline_exceeded"
+        raw.infer(2, "count", passes(2**62))
+        raw.infer(3, "count", passes(3))
+        raw.send({"id": 2, "op": "cancel"})
+        assert raw.floats(3) == [3]
+        raw.infer(4, "count", passes(2**62))
+        raw.settle()
+    assert client.infer("count", passes(200), timeout=PATIENCE)["y"] == [200]
+    assert info_of(client, "count").worker_pid == worker
+    client.unload("count")
 
 
 def test_a_failed_load_keeps_the_old_model_and_leaves_no_file(daemon, client, gem, tmp_path):

@@ -89,9 +89,7 @@ class Routes:
         )
 
     async def _model_metadata(self, request: Request) -> Response:
-        deployment = self._manager.deployment(request.model)
-        await deployment.wait_ready()
-        model = deployment.info()
+        model = await self._manager.ready_info(request.model)
         return json_response(
             {
                 "name": model.name,

@@ -1,6 +1,6 @@
 """Where dumps and the overflow guard meet the worker's runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,8 +27,10 @@ class Debugger:
         compiled: CompiledModel,
         options: ModelOptions,
         emit: Emit,
+        checkpoint: Callable[[], None],
     ) -> None:
         self._model = model
+        self._checkpoint = checkpoint
         self._reject_non_finite = options.reject_non_finite
         watchlist = Watchlist(model)
         self._subscribers = Subscribers(watchlist, emit)
@@ -55,6 +57,7 @@ class Debugger:
                 allocate=allocate,
                 seed=seed,
                 probe=probe,
+                checkpoint=self._checkpoint,
             )
         except RunFault as fault:
             failure, incident = fault, Incident(inputs, seed, variables, fault.task, fault.message)

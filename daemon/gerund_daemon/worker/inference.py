@@ -86,6 +86,9 @@ class Inference:
         try:
             requests = [self._read(frame) for frame in batch]
             first, count = requests[0], len(requests)
+            if len(first.inputs) < len(self._input_names):
+                # An input's default has rows for one request, not for each.
+                return None
             started = time.perf_counter()
             inputs = {n: np.concatenate([r.inputs[n] for r in requests]) for n in first.inputs}
             request_ids = [request.fields["request_id"] for request in requests]

@@ -23,6 +23,7 @@ from gerund.wire.models import ModelOptions
 from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debugging import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
+from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference
 from gerund_daemon.worker.warm_up import warm_up
 
@@ -31,7 +32,7 @@ def serve(sock: socket.socket) -> None:
     if mpi_size() > 1 and ranks.join():
         _follow()
     link = Link(sock)
-    frames = _frames(link)
+    frames = Inbox(link)
     installed = version("gerund")
     with suppress(ConnectionError):
         request = next(frames).header
@@ -39,7 +40,7 @@ def serve(sock: socket.socket) -> None:
             _check_version(request["version"], installed)
             if mpi_size() > 1:
                 ranks.share_request(request)
-            worker = _Worker(link, request)
+            worker = _Worker(link, frames, request)
         except Exception as error:
             link.send(failure(request["id"], as_gerund_error(error)))
             # The daemon ends us; exiting first would read as a crash.
@@ -63,13 +64,6 @@ def _follow() -> NoReturn:
     os._exit(1)
 
 
-def _frames(link: Link) -> Iterator[Frame]:
-    while True:
-        frames = link.receive()[::-1]
-        while frames:
-            yield frames.pop()
-
-
 def _check_version(daemon: str, installed: str) -> None:
     if daemon != installed:
         raise GerundError(
@@ -80,7 +74,7 @@ def _check_version(daemon: str, installed: str) -> None:
 
 
 class _Worker:
-    def __init__(self, link: Link, request: Fields) -> None:
+    def __init__(self, link: Link, inbox: Inbox, request: Fields) -> None:
         options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
         self._link = link
         self._model = model = _load(request)
@@ -88,7 +82,7 @@ class _Worker:
         if options.max_batch > 1:
             model.check_batchable()
         warm_up(model, compiled)
-        self._debugger = Debugger(model, compiled, options, self._emit)
+        self._debugger = Debugger(model, compiled, options, self._emit, inbox.check_wanted)
         self._inference = Inference(model, self._debugger, limits)
         self.signature = {
             "checksum": compiled.checksum,
@@ -131,7 +125,7 @@ class _Worker:
                 self._link.send(reply)
 
     def _control(self, op: str, fields: Fields) -> Fields:
-        if op == "ping":
+        if op in ("ping", "abandon"):
             return {}
         if op == "release":
             self._inference.release(fields["session"], fields.get("kept"))
@@ -172,5 +166,6 @@ def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
         threads=threads,
         guard=options.guard,
         cut=options.cut,
+        tf32=options.tf32,
         memory_limit=limits["max_arena_bytes"],
     )

@@ -1,0 +1,40 @@
+"""The daemon's frames in order, and a look ahead for word that the current run is unwanted."""
+
+import select
+import time
+from collections import deque
+from typing import Self
+
+from gerund.errors import Code, GerundError
+from gerund.wire.codec import Frame
+from gerund.wire.link import Link
+
+# Seconds between looks, so that a tight loop pays for few system calls.
+_LOOK_EVERY = 0.01
+
+
+class Inbox:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._frames: deque[Frame] = deque()
+        self._poller = select.poll()
+        self._poller.register(link.socket, select.POLLIN)
+        self._next_look = 0.0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Frame:
+        while not self._frames:
+            self._frames += self._link.receive()
+        return self._frames.popleft()
+
+    def check_wanted(self) -> None:
+        """Raise if nobody waits for the run. An `abandon` never overtakes the next request."""
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + _LOOK_EVERY
+        if self._poller.poll(0):
+            self._frames += self._link.receive()
+        if any(frame.header["op"] == "abandon" for frame in self._frames):
+            raise GerundError(Code.CANCELLED, "nobody waits for this run any more")
