@@ -156,7 +156,8 @@ def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         return len(_clamped_range(*static((size, start, end, step))))
     if isinstance(step, int) and step > 0:
         end = size if isinstance(end, int) and end >= _END else end
-        if all(map(is_nonnegative, (start, end - start, size - end))):
+        is_whole = start == 0 and end == size
+        if is_whole or all(map(is_nonnegative, (start, end - start, size - end))):
             return (end - start + step - 1) // step
         if start == 0 and step == 1 and isinstance(size, int) and is_nonnegative(end):
             return capped(cast(Symbol, end), size)

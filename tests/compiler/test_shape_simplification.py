@@ -81,7 +81,7 @@ def test_a_table_sliced_to_a_size_keeps_that_size_when_it_is_broadcast():
 
 
 def test_a_table_sliced_past_its_end_is_as_long_as_the_table():
-    source = model(f"{TABLE}  y = Shape(p)")
+    source = model(f"{TABLE}  z = Shape(p)  y = Cast<to = 1>(z)")
     assert_matches_onnxruntime(source, *feeds((2, 3, 6), (2, 9, 6)))
 
 
@@ -94,5 +94,6 @@ def test_a_size_that_is_not_followed_leaves_the_others_known():
 
 
 def test_a_quotient_that_may_be_negative_is_not_taken_for_a_size():
-    source = model("m = Sub(n, v6)  k = Div(m, v2)  p = Slice(e, v0, k, v2)  y = Shape(p)")
+    source = model("""m = Sub(n, v6)  k = Div(m, v2)  p = Slice(e, v0, k, v2)
+        z = Shape(p)  a = Add(z, k)  y = Cast<to = 1>(a)""")
     assert_matches_onnxruntime(source, *feeds((1, 1, 6), (1, 5, 6), (1, 10, 6)))
