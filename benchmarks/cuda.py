@@ -4,6 +4,7 @@ python -m benchmarks.cuda
 """
 
 import argparse
+import copy
 import statistics
 import tempfile
 import time
@@ -75,8 +76,11 @@ def measure(
     model, inputs = network(*case)
     path, tensors = folder / f"{name}.onnx", list(map(torch.from_numpy, inputs.values()))
     model.to(device)
+    exported = copy.deepcopy(model)
+    # The export of fused attention in float16 is not valid ONNX.
+    exported.model.set_attn_implementation("eager")
     torch.onnx.export(
-        model,
+        exported,
         tuple(tensor.to(device) for tensor in tensors),
         str(path),
         input_names=list(inputs),
@@ -84,8 +88,9 @@ def measure(
         opset_version=17,
         dynamo=False,
     )
-    # Eager PyTorch too gets the layout that is best for cuDNN.
-    model.to(memory_format=torch.channels_last)
+    if dtype != "float32" or arguments.tf32:
+        # The layout that tensor cores want.
+        model.to(memory_format=torch.channels_last)
     torch.compiler.reset()
 
     def host_to_host(module: Callable[..., torch.Tensor]) -> Callable[[], np.ndarray]:

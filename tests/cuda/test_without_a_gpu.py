@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from gerund.drivers.cuda.nvrtc import Nvrtc
+from gerund.errors import GerundError
 from tests.cuda import simulation
 from tests.cuda.support import graph_of
 from tests.daemon.harness import Daemon
@@ -50,7 +51,7 @@ def test_a_missing_gpu_is_named():
     [
         pytest.param(("gpu and not models", *CORE), id="core"),
         pytest.param(
-            ("gpu", "-k", "not batch32"),
+            ("gpu", "-k", "not batch32", "--ignore", "tests/models"),
             id="all",
             marks=[pytest.mark.models, pytest.mark.timeout(3600)],
         ),
@@ -75,7 +76,7 @@ def test_a_sticky_fault_restarts_that_worker_alone(folder, tmp_path):
             client.load(path, name, device="cuda", tf32=True)
         wanted = client.infer("spared", feed)["y0"].tobytes()
         fault.touch()
-        with pytest.raises(Exception, match="worker") as failure:
+        with pytest.raises(GerundError) as failure:
             client.infer("hit", feed)
         assert failure.value.code == "worker_failed"
         assert client.infer("hit", feed)["y0"].tobytes() == wanted

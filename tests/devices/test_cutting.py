@@ -112,6 +112,7 @@ def test_the_estimate_weighs_compute_against_traffic():
     assert [picked(1, 8), picked(1, 2048), picked(4096, 256)] == ["none", "weights", "batch"]
 
 
+@pytest.mark.parametrize("device", ["emulator", "cpu"])
 def test_one_ranks_fault_fails_the_request_and_no_more(device):
     bad = tokens(3)
     bad["ids"][2, 0] = 99

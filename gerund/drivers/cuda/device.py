@@ -97,7 +97,6 @@ class Device:
                 self._constants.clear()
                 for region in (self.arena, self.mirror, self.staging):
                     region.close()
-            self.gpu.close()
 
     @cached_property
     def cublaslt(self) -> CublasLt:

@@ -39,7 +39,7 @@ def import_extra(name: str) -> ModuleType:
 
 
 class Gpu:
-    """One device's primary context. Apart from `close`, methods need it to be `current`."""
+    """One device's primary context. Methods need it to be `current`."""
 
     def __init__(self, ordinal: int) -> None:
         self._api = api = import_extra("cuda.bindings.driver")
@@ -51,9 +51,9 @@ class Gpu:
             raise _no_gpu(f"cuInit gave {status.name}")
         if ordinal >= (count := self._call("cuDeviceGetCount")):
             raise _no_gpu(f"cuda:{ordinal} is not among the {count} that are visible")
-        self._device = self._call("cuDeviceGet", ordinal)
+        device = self._call("cuDeviceGet", ordinal)
         major, minor = (
-            self._call("cuDeviceGetAttribute", attribute, self._device)
+            self._call("cuDeviceGetAttribute", attribute, device)
             for attribute in (
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
@@ -61,10 +61,8 @@ class Gpu:
         )
         self.architecture: int = 10 * major + minor
         self.cuda_major: int = self._call("cuDriverGetVersion") // 1000
-        self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
-
-    def close(self) -> None:
-        self._call("cuDevicePrimaryCtxRelease", self._device)
+        # Never released: cuBLASLt and cuDNN keep state in it for as long as they are loaded.
+        self._context = self._call("cuDevicePrimaryCtxRetain", device)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -63,16 +63,22 @@ class Scratch:
 
 
 class Function:
-    """A compiled kernel. Its body reads `a.p` and `a.n`, and sets `bad` to trip the guard."""
+    """A compiled kernel. Its body reads `a.p` and `a.n`, and sets `bad` to trip the guard.
 
-    def __init__(self, device: Device, body: str, pointers: int, integers: int) -> None:
+    The compiler leaves enough registers for a block of `threads`.
+    """
+
+    def __init__(
+        self, device: Device, body: str, pointers: int, integers: int, threads: int = _BLOCK
+    ) -> None:
         self._gpu = device.gpu
         self._addresses = struct.Struct(f"{1 + pointers}Q")
         self._integers = struct.Struct(f"{integers}i0Q")
         self._handle = device.function(
             f"struct Args {{ Status* status; char* p[{pointers}]; int n[{integers}]; }};\n"
             f"__device__ __forceinline__ void work(const Args& a, bool& bad) {{\n{body}\n}}\n"
-            'extern "C" __global__ void run(const __grid_constant__ Args a) {\n'
+            f'extern "C" __global__ void __launch_bounds__({threads})\n'
+            "run(const __grid_constant__ Args a) {\n"
             "  bool bad = false;\n  work(a, bad);\n"
             f"{'  if (bad) a.status->tripped = 1;' if device.guard else ''}\n}}\n"
         )

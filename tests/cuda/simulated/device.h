@@ -7,7 +7,7 @@ int enqueue(void* stream, std::function<void()> work);
 // Whether the bytes lie within one allocation of device memory.
 bool is_on_device(const void* start, size_t size);
 bool has_context();
-// Counts what has to be destroyed before the context is.
+// Counts what has to be destroyed before the process ends.
 void count_object(int change);
 // Runs a grid. False if the threads of a warp or a block part ways at a barrier.
 bool run_grid(void (*thread)(const void*), const void* argument, unsigned blocks, unsigned threads);

@@ -24,10 +24,6 @@ struct CUevent_st { bool is_timed; double milliseconds; CUgraph capture; Nodes l
 struct CUfunc_st { void (*thread)(const void*); int argument_bytes; };
 struct CUmod_st { CUfunc_st function; };
 
-extern "C" {
-int simulated_graph_launches;
-}
-
 namespace {
 const size_t PAGE = sysconf(_SC_PAGESIZE), CAPACITY = 2ull << 30;
 using Allocations = std::map<char*, size_t>;
@@ -129,10 +125,8 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
   std::lock_guard guard(everything);
   return users++, *context = (CUcontext)&users, CUDA_SUCCESS;
 }
-CUresult cuDevicePrimaryCtxRelease(CUdevice) {
-  std::lock_guard guard(everything);
-  if (!--users && objects) fprintf(stderr, "%d CUDA objects have leaked\n", objects), abort();
-  return CUDA_SUCCESS;
+__attribute__((destructor)) static void check_for_leaks() {
+  if (objects && !sticky) fprintf(stderr, "%d CUDA objects have leaked\n", objects), abort();
 }
 CUresult cuCtxPushCurrent(CUcontext context) {
   REQUIRE(context == (CUcontext)&users && users, INVALID_CONTEXT);
@@ -240,7 +234,6 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned 
 }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
-  simulated_graph_launches++;
   return submit(stream, [=] { for (Work& work : graph->work) work(); });
 }
 

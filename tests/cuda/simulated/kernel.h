@@ -2,6 +2,7 @@
 #define __device__
 #define __global__
 #define __grid_constant__
+#define __launch_bounds__(threads) __attribute__((unused))
 #define __shared__ static
 #define __forceinline__ inline
 

@@ -167,7 +167,7 @@ class Attend(CudaKernel):
             mean=narrow("mean", dtype),
             check_output=check("widen(y)", check_for(node.output)),
         )
-        self._function = Function(device, body, tensors, 5 + 5 * tensors)
+        self._function = Function(device, body, tensors, 5 + 5 * tensors, _THREADS)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, form = self.node, self._form

@@ -118,7 +118,10 @@ def _bias(node: Node, epilogue: Expression) -> int | None:
         return None
     (operand,), weights = epilogue.operands, node.input(1).shape
     assert isinstance(node.form, Product)
-    if weights is None or len(weights) < 2 or any(t.check != Check.NONE for t in epilogue.terms):
+    # Only for a plain layer, since few of cuBLASLt's algorithms join a bias with a batch.
+    if weights is None or len(weights) != 2 or 1 in weights or node.form.transpose_a:
+        return None
+    if any(term.check is not Check.NONE for term in epilogue.terms):
         return None
     columns = weights[-2 if node.form.transpose_b else -1]
     fits = isinstance(columns, int) and node.input(operand.index).shape == (columns,)

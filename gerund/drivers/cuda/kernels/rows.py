@@ -69,7 +69,7 @@ class Rows:
       visit(at);
     }}
   }};"""
-        self._function = Function(device, head + body, tensors, 3 + 2 * length)
+        self._function = Function(device, head + body, tensors, 3 + 2 * length, _WIDEST)
 
     def launch(self, shape: Sizes, folded: Collection[int], views: Sequence[View]) -> CudaLaunch:
         if 0 in shape:

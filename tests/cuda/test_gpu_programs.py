@@ -1,4 +1,5 @@
 import gc
+from functools import partialmethod
 
 import numpy as np
 import pytest
@@ -41,7 +42,6 @@ def test_unloading_returns_the_memory():
             with load(graph) as model:
                 model.run(feed), model.run(feed)
             free.append(cuMemGetInfo()[1])
-    gpu.close()
     assert free[1] >= free[0]
 
 
@@ -56,6 +56,22 @@ def test_host_kernels_run_between_graphs():
             found = model.run({"x0": x}).outputs["y0"]
             np.testing.assert_allclose(found, abs(x).T - x.cumsum(0), 1e-6)
         assert {"host", "kernel", "event_wait"} <= task_kinds(model)
+
+
+def test_a_plan_is_captured_once(monkeypatch):
+    calls = []
+    for name in ("capture", "replay"):
+        monkeypatch.setattr(Gpu, name, partialmethod(noting, getattr(Gpu, name), calls))
+    graph, feed = graph_of(lambda b, x: b.op("Sigmoid", x), sample((2, 3, 4, 5)))
+    with load(graph) as model:
+        for _ in range(4):
+            model.run(feed)
+    assert calls == ["capture", "replay", "replay", "replay"]
+
+
+def noting(gpu, method, calls, *arguments):
+    calls.append(method.__name__)
+    return method(gpu, *arguments)
 
 
 def test_division_by_zero_fails_only_its_request():
