@@ -136,12 +136,14 @@ def test_attention_with_masked_tiles_and_rows(queries, keys):
     [
         lambda b, x: b.op("Sigmoid", x),
         lambda b, x: b.op("Relu", b.op("LayerNormalization", x, sample((5,)))),
+        lambda b, x: b.op("Transpose", x),
+        lambda b, x: b.op("Gather", x, integers(1)),
         lambda b, x: b.op("ReduceMax", x, integers(1)),
         lambda b, x: b.op("MatMul", x, sample((5, 3))),
         lambda b, x: b.op("Relu", b.op("Conv", x, np.ones((2, 3, 1, 1), np.float32))),
     ],
 )
-def test_the_guard_sees_what_a_result_hides(write):
+def test_the_guard_sees_what_is_stored_or_hidden(write):
     x = sample((2, 3, 4, 5))
     graph, feed = graph_of(write, x)
     with load(graph) as model:

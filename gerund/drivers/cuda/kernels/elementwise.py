@@ -77,6 +77,10 @@ class Map:
             if sources
             else "",
         )
+        stored = narrow(value, expression.dtype)
+        if len(expression.terms) == 1 and list(sources) == [expression.dtype]:
+            # A copy keeps the bits, even those of a NaN.
+            stored = f"((void){value}, x1.lane[j])"
         body = f"""
   if (thread_number() >= a.n[0]) return;
   const int* step = a.n + 2;
@@ -86,7 +90,7 @@ class Map:
   {loads}
   Quad<{output}> y;
 #pragma unroll
-  for (int j = 0; j < 4; j++) y.lane[j] = {narrow(value, expression.dtype)};
+  for (int j = 0; j < 4; j++) y.lane[j] = {stored};
   {f"store_quad(({output}*)a.p[0] + at[0], step[0], n, y);" if stores else ""}"""
         self._function = Function(device, body, count, 2 + count + walk_length(count + 1))
 
@@ -102,14 +106,15 @@ def is_copyable(dtype: DType | None) -> bool:
     return dtype is not None and dtype.itemsize <= 8
 
 
-def bits_of(dtype: DType) -> DType:
-    return np.dtype(f"u{dtype.itemsize}")
+def moved_as(dtype: DType, check: Check) -> DType:
+    """A copy needs only the size of its elements, unless the guard looks at them."""
+    return np.dtype(f"u{dtype.itemsize}") if check is Check.NONE else dtype
 
 
-def copier(device: Device, dtype: DType) -> Map:
+def copier(device: Device, dtype: DType, check: Check = Check.NONE) -> Map:
     """Takes a target and a source."""
-    bits = bits_of(dtype)
-    return Map(device, Expression((Term(RESULT, bits),), Check.NONE), [bits])
+    moved = moved_as(dtype, check)
+    return Map(device, Expression((Term(RESULT, moved),), check), [moved])
 
 
 class ElementwiseKernel(CudaKernel):

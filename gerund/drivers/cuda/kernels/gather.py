@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from gerund.drivers.cuda.device import Device
-from gerund.drivers.cuda.emitter import element
+from gerund.drivers.cuda.emitter import C_TYPES, check, element
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
     CudaKernel,
@@ -15,8 +15,9 @@ from gerund.drivers.cuda.kernel import (
     walk,
     walk_length,
 )
-from gerund.drivers.cuda.kernels.elementwise import bits_of, is_copyable
+from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.graph import Node
+from gerund.lower.expression import check_for
 from gerund.ops.indexing import index_error
 from gerund.ops.operator import dtype_of
 from gerund.ops.rules import axis_of
@@ -34,7 +35,8 @@ class Gather(CudaKernel):
 
     def __init__(self, node: Node, device: Device) -> None:
         super().__init__(node, device)
-        bits = bits_of(dtype_of(node))
+        stored = check_for(node.output)
+        moved = moved_as(dtype_of(node), stored)
         body = f"""
   if (thread_number() >= a.n[0]) return;
   int at[3] = {{}};
@@ -43,7 +45,9 @@ class Gather(CudaKernel):
   const i64 index = given < 0 ? given + size : given;
   const bool is_inside = index >= 0 && index < size;
   if (!is_inside) fault(a.status, given);
-  {element(0, bits, "at[0]")} = is_inside ? {element(1, bits, "at[1] + index * a.n[2]")} : 0;"""
+  const auto y = is_inside ? {element(1, moved, "at[1] + index * a.n[2]")} : {C_TYPES[moved]}();
+  {element(0, moved, "at[0]")} = y;
+  {check("widen(y)", stored)}"""
         self._function = Function(device, body, 3, 3 + walk_length(3))
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:

@@ -8,6 +8,7 @@ from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.kernel import OUTPUT, CudaKernel, CudaLaunch, Known, Ref
 from gerund.drivers.cuda.kernels.elementwise import View, copier, is_copyable
 from gerund.graph import Node
+from gerund.lower.expression import check_for
 from gerund.ops import Operand, movement
 from gerund.ops.operator import dtype_of
 from gerund.ops.rules import axis_of
@@ -39,11 +40,16 @@ class Movement(CudaKernel):
 
     def __init__(self, node: Node, device: Device) -> None:
         super().__init__(node, device)
-        self._copier = copier(device, dtype_of(node))
+        self._copiers = [copier(device, dtype_of(node), check_for(v)) for v in node.outputs if v]
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
-        copies = self._copies(inputs, outputs, known)
-        return CudaLaunch([self._copier.step(s, views) for s, *views in copies if math.prod(s)])
+        return CudaLaunch(
+            [
+                self._copiers[target.ref.position].step(shape, (target, source))
+                for shape, target, source in self._copies(inputs, outputs, known)
+                if math.prod(shape)
+            ]
+        )
 
     def _copies(
         self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known
