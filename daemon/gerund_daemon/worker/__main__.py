@@ -1,6 +1,7 @@
 """Started by the daemon as `python -m gerund_daemon.worker DESCRIPTOR`."""
 
 import faulthandler
+import gc
 import socket
 import sys
 
@@ -10,6 +11,8 @@ def main() -> None:
     sock = socket.socket(fileno=int(sys.argv[1]))
     sock.set_inheritable(False)
 
+    # Nearly all that imports and loading allocate stays, so collecting meanwhile only costs time.
+    gc.disable()
     from gerund_daemon.worker.loop import serve
 
     serve(sock)

@@ -27,6 +27,8 @@ from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference
 from gerund_daemon.worker.warm_up import warm_up
 
+_OBJECTS_PER_COLLECTION = 5000
+
 
 def serve(sock: socket.socket) -> None:
     if mpi_size() > 1 and ranks.join():
@@ -59,9 +61,18 @@ def _follow() -> NoReturn:
         # Rank 0 tells the daemon why, and the daemon ends us.
         threading.Event().wait()
     else:
+        _resume_collecting()
         model.follow()
     # Leaving without MPI's farewell makes mpiexec end the other ranks, so the daemon restarts all.
     os._exit(1)
+
+
+def _resume_collecting() -> None:
+    """Collections in the middle of a request need not walk the graph, nor each new plan at once."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.enable()
 
 
 def _check_version(daemon: str, installed: str) -> None:
@@ -89,9 +100,7 @@ class _Worker:
             "inputs": [asdict(spec) for spec in model.inputs],
             "outputs": [asdict(spec) for spec in model.outputs],
         }
-        # Collections in the middle of a request need not walk the graph.
-        gc.collect()
-        gc.freeze()
+        _resume_collecting()
 
     def serve(self, frames: Iterator[Frame]) -> None:
         while True:
