@@ -53,7 +53,7 @@ def test_with_constant_operands(name, device):
     check(name, with_constant_operands(CASES[name]), device)
 
 
-@pytest.mark.parametrize("name", filter(needs_reference, CASES))
+@pytest.mark.parametrize("name", list(filter(needs_reference, CASES)))
 def test_is_refused_with_the_reference_switched_off(name):
     with pytest.raises(GerundError, match="unsupported operator"):
         run_case(CASES[name], "emulator", reference=False)
