@@ -16,11 +16,12 @@ from gerund.graph.dtypes import from_onnx
 
 _Item = TypeVar("_Item")
 _DEEPEST_LIST = 8
+_LARGEST_COPIED_BYTES = 16 * 1024
 
 
 def decode(header: gem_pb2.Model, weights: memoryview) -> CompiledModel:
     """Raises `GerundError`, or `ValueError` for a header that contradicts itself."""
-    decoder = _Decoder([_tensor(message, weights) for message in header.tensors])
+    decoder = _Decoder(_tensors(header, weights))
     for index, message in enumerate(header.graphs):
         decoder.unclaimed[index] = decoder.graph(message)
     graph, source = decoder.claim(header.optimised), decoder.claim(header.source)
@@ -37,6 +38,18 @@ def decode(header: gem_pb2.Model, weights: memoryview) -> CompiledModel:
 def _interface(graph: Graph) -> object:
     outputs = [(name, value.dtype) for name, value in graph.outputs.items()]
     return list(map(repr, graph.inputs)), list(graph.defaults), outputs
+
+
+def _tensors(header: gem_pb2.Model, weights: memoryview) -> list[Array]:
+    """Small ones are copied: reading a bias in place would map its packed neighbours in again."""
+    tensors = [_tensor(message, weights) for message in header.tensors]
+    small = [index for index, array in enumerate(tensors) if array.nbytes <= _LARGEST_COPIED_BYTES]
+    # Tensors that overlap could otherwise multiply the file's size.
+    if sum(tensors[index].nbytes for index in small) <= len(weights):
+        for index in small:
+            tensors[index] = tensors[index].copy()
+            tensors[index].flags.writeable = False
+    return tensors
 
 
 def _tensor(message: gem_pb2.Tensor, weights: memoryview) -> Array:

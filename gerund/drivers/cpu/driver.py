@@ -49,6 +49,7 @@ class CpuDriver:
                 kernels[node] = kernel
         for dtype in statistics.TYPES & {v.dtype for node in nodes for v in node.outputs if v}:
             statistics.compile_for(self._device.context, dtype)
+        self._device.constants.drop_sources()
         return kernels
 
     def reserve(self, arena_bytes: int) -> None:

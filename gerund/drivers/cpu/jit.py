@@ -36,8 +36,13 @@ class Backend:
     """LLVM's optimiser and code generator for one machine, which need not be this one."""
 
     def __init__(self, machine: Machine) -> None:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        if machine.triple == llvm.get_process_triple():
+            # Each further target costs resident memory.
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         self._machine = machine
 
     def target(self) -> Any:

@@ -31,6 +31,12 @@ class PackedConstants:
                 pages.drop_mapped_pages(source)
         return self._packed[key][0]
 
+    def drop_sources(self) -> None:
+        """Reading one source maps some of its neighbours in again, so all go again at the end."""
+        for _, sources in self._packed.values():
+            for source in sources:
+                pages.drop_mapped_pages(source)
+
     def clear(self) -> None:
         self._packed.clear()
         self._free = np.empty(0, np.uint8)
