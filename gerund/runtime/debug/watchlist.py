@@ -1,7 +1,6 @@
 """Who watches a loaded model, and what."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
@@ -43,13 +42,10 @@ class Watchlist:
 
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
+        self.scope = Scope.of_model(model.compiled.source, model.runner)
         self.programs = TappedPrograms(model.device.driver)
         self._watchers: dict[Hashable, Watcher] = {}
         self._groups: dict[tuple[Hashable, ...], Group] = {}
-
-    @cached_property
-    def scope(self) -> Scope:
-        return Scope.of_model(self.model.compiled.source, self.model.runner)
 
     def add(self, key: Hashable, selection: Selection, *, strict: bool = True) -> None:
         matches = {} if selection.profile else match(self.scope, selection, strict=strict)
