@@ -47,9 +47,16 @@ def _tensors(header: gem_pb2.Model, weights: memoryview) -> list[Array]:
     # Tensors that overlap could otherwise multiply the file's size.
     if sum(tensors[index].nbytes for index in small) <= len(weights):
         for index in small:
-            tensors[index] = tensors[index].copy()
-            tensors[index].flags.writeable = False
+            tensors[index] = _aligned_copy(tensors[index])
     return tensors
+
+
+def _aligned_copy(array: Array) -> Array:
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    copy[...] = array
+    copy.flags.writeable = False
+    return copy
 
 
 def _tensor(message: gem_pb2.Tensor, weights: memoryview) -> Array:
