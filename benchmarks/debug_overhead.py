@@ -10,8 +10,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
+from benchmarks.footprint import resident_bytes
 from benchmarks.models import model_path, sample_inputs
 from gerund_client import Client
 from tests.daemon.harness import Daemon
@@ -39,11 +39,6 @@ def overhead(first: Block, second: Block, pairs: int) -> str:
         ratios.append(seconds[second] / seconds[first] - 1)
     low, middle, high = statistics.quantiles(ratios)
     return f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
-
-
-def resident_bytes(pid: int) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) << 10
 
 
 class Measurement:

@@ -47,7 +47,7 @@ def memory(setting: Setting) -> Iterator[str]:
         for count, shape in enumerate(shapes, 1):
             client.infer("model", sample_inputs("minilm", *shape))
             if count % (SHAPES // 4) == 0:
-                resident.append(f"{_resident_bytes(worker) / 1e6:.0f}")
+                resident.append(f"{resident_bytes(worker) / 1e6:.0f}")
         arena = client.inspect("model")["runtime"]["arena_bytes"]
         yield (
             f"MiniLM's worker holds {', '.join(resident)} MB after each quarter of {SHAPES:,} "
@@ -66,7 +66,7 @@ def _stat(pid: int) -> list[str]:
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
-def _resident_bytes(pid: int) -> int:
+def resident_bytes(pid: int) -> int:
     return int(_stat(pid)[21]) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -12,6 +12,7 @@ from gerund.ops.control import is_control_flow
 from gerund.ops.evaluation import OPERAND_ERRORS, evaluate
 from gerund.ops.operator import Operand, Operator
 from gerund.ops.registry import find_operator
+from gerund.ops.rules import unknown_shape
 
 # Shape arithmetic is followed through tensors of at most this many elements.
 _LARGEST_FOLLOWED = 64
@@ -164,4 +165,4 @@ def _forget_changing_ranks(body: Graph, first_capture: int) -> None:
 
 
 def _unknown_shape(rank: int | None) -> Shape | None:
-    return None if rank is None else tuple(Symbol.unknown() for _ in range(rank))
+    return None if rank is None else unknown_shape(rank)
