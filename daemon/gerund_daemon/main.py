@@ -11,9 +11,9 @@ from pathlib import Path
 import trio
 
 from gerund.errors import GerundError
-from gerund_daemon.logs import configure_logging, stderr_never_waiting
 from gerund_daemon.service import serve
-from gerund_daemon.settings import Flags, read_settings
+from gerund_daemon.system.logs import configure_logging, stderr_never_waiting
+from gerund_daemon.system.settings import Flags, read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,15 +9,15 @@ import structlog
 import trio
 
 from gerund.errors import GerundError
-from gerund_daemon import systemd
 from gerund_daemon.dumps.server import DumpServer
-from gerund_daemon.listener import listening
-from gerund_daemon.logs import configure_logging
-from gerund_daemon.manager import ModelManager
-from gerund_daemon.operations import model_operations
-from gerund_daemon.server import Server
-from gerund_daemon.settings import Flags, Settings, read_settings
-from gerund_daemon.store import Store
+from gerund_daemon.frontends.socket.listener import listening
+from gerund_daemon.frontends.socket.operations import model_operations
+from gerund_daemon.frontends.socket.server import Server
+from gerund_daemon.models.manager import ModelManager
+from gerund_daemon.models.store import Store
+from gerund_daemon.system import systemd
+from gerund_daemon.system.logs import configure_logging
+from gerund_daemon.system.settings import Flags, Settings, read_settings
 
 # Seconds that clients get to read their last replies.
 _LAST_REPLIES = 2.0
@@ -40,7 +40,7 @@ async def serve(flags: Flags, settings: Settings) -> None:
             await nursery.start(dumps.reports.keep_saving)
             operations = model_operations(manager) | dumps.operations()
             if settings.http.address:
-                await nursery.start(import_module("gerund_daemon.http").serve, manager)
+                await nursery.start(import_module("gerund_daemon.frontends.http").serve, manager)
             manager.restore(records)
             server = Server(listener, manager, operations)
             nursery.start_soon(server.serve)

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from gerund_daemon.access import Access, Group, Peer
+from gerund_daemon.system.access import Access, Group, Peer
 from tests.daemon.support import Raw, fails, x_of
 
 USER, OPERATOR, STRANGER, OPERATORS = 61001, 61002, 61003, 62000

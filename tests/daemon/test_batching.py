@@ -3,8 +3,8 @@ import pytest
 
 from gerund.errors import GerundError
 from gerund.wire.models import ModelOptions
-from gerund_daemon.batching import JobQueue
-from gerund_daemon.jobs import Job
+from gerund_daemon.serving.batching import JobQueue
+from gerund_daemon.serving.jobs import Job
 from tests.daemon.support import Raw, fails, info_of, paused
 
 MODELS = {"lookup": {"max_batch": 4, "max_batch_delay": 0.01, "device": "cpu"}}

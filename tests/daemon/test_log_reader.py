@@ -8,7 +8,7 @@ import subprocess
 import threading
 from contextlib import closing, contextmanager
 
-from gerund_daemon.backlog import Backlog
+from gerund_daemon.system.backlog import Backlog
 from tests.daemon.harness import PATIENCE, Daemon, wait_until
 from tests.daemon.support import fails, info_of, x_of
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import trio
 
 from gerund.wire.link import Link
-from gerund_daemon.budget import Budget
-from gerund_daemon.channel import Channel
-from gerund_daemon.process import Worker
+from gerund_daemon.serving.budget import Budget
+from gerund_daemon.serving.channel import Channel
+from gerund_daemon.serving.process import Worker
 
 
 async def test_a_daemon_that_stood_still_reads_the_answer_before_it_blames_the_worker(mock_clock):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import structlog
 
-from gerund_daemon.logs import configure_logging
-from gerund_daemon.settings import Flags, Limits, Log, read_settings
+from gerund_daemon.system.logs import configure_logging
+from gerund_daemon.system.settings import Flags, Limits, Log, read_settings
 from tests.daemon.support import fails
 
 

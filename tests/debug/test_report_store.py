@@ -10,9 +10,9 @@ from gerund.wire.models import ModelOptions
 from gerund.wire.records import Record
 from gerund.wire.reports import OverflowGroup, OverflowReport, pack_report
 from gerund_client import GerundError
-from gerund_daemon import store
 from gerund_daemon.dumps.reports import ReportStore
-from gerund_daemon.worker.triage import Allowance, _look
+from gerund_daemon.models import store
+from gerund_daemon.worker.debug.triage import Allowance, _look
 from tests.cli.gectl import gectl, strict_json
 from tests.daemon.harness import Daemon, wait_until
 from tests.debug.gectl_process import Watching

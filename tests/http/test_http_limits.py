@@ -9,8 +9,8 @@ import signal
 import pytest
 
 from gerund.errors import GerundError
-from gerund_daemon.http.access import check_token
-from gerund_daemon.settings import Http
+from gerund_daemon.frontends.http.access import check_token
+from gerund_daemon.system.settings import Http
 from tests.cli import small_models
 from tests.daemon.harness import wait_until
 from tests.http.http_daemon import ADMIN, INFER, HttpDaemon, answer_on, json_request

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gerund.wire.address import SYSTEM_SOCKET, user_socket
-from gerund_daemon.settings import Flags, read_settings
+from gerund_daemon.system.settings import Flags, read_settings
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"
 needs_systemd = pytest.mark.skipif(

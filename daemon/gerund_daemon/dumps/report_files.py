@@ -11,7 +11,7 @@ import structlog
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
-from gerund_daemon.store import disk_errors, write_atomically
+from gerund_daemon.models.store import disk_errors, write_atomically
 
 FORMAT = 1
 

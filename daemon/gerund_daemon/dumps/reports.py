@@ -11,7 +11,7 @@ import trio
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
 from gerund_daemon.dumps.report_files import ReportFiles, stored_size
-from gerund_daemon.store import Record
+from gerund_daemon.models.store import Record
 
 _MOST_GROUPS = 1024
 _REPORTS_PER_GROUP = 8

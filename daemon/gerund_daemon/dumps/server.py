@@ -10,13 +10,13 @@ from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import optional, required
 from gerund.wire.selection import Selection
-from gerund_daemon.calls import Call, Operation
-from gerund_daemon.deployment import Deployment
 from gerund_daemon.dumps.reports import ReportStore
 from gerund_daemon.dumps.subscriber import Item, Subscriber
-from gerund_daemon.manager import ModelManager
-from gerund_daemon.observer import Observer
-from gerund_daemon.settings import over_limit
+from gerund_daemon.frontends.socket.calls import Call, Operation
+from gerund_daemon.models.deployment import Deployment
+from gerund_daemon.models.manager import ModelManager
+from gerund_daemon.serving.observer import Observer
+from gerund_daemon.system.settings import over_limit
 
 # Statistics are small: a longer queue would only hold stale ones.
 _STATISTICS_QUEUE_BYTES = 16 << 20

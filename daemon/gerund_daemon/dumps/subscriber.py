@@ -11,7 +11,7 @@ from gerund.errors import GerundError
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.records import Record, pack_record
 from gerund.wire.selection import Selection, Steps
-from gerund_daemon.calls import Call
+from gerund_daemon.frontends.socket.calls import Call
 
 # What Python spends on a queued item and on each record in it, beyond their bytes.
 _ITEM_OVERHEAD = 600

@@ -15,7 +15,7 @@ from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
 from gerund.wire.tensors import SHARED_BYTES, pack, unpack
-from gerund_daemon.worker.debugging import Debugger
+from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
 from gerund_daemon.worker.kept import KeptValues
 from gerund_daemon.worker.segments import Mappings, OutputFile

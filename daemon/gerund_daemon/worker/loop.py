@@ -21,7 +21,7 @@ from gerund.wire.link import Link
 from gerund.wire.messages import failure
 from gerund.wire.models import ModelOptions
 from gerund_daemon.worker import ranks
-from gerund_daemon.worker.debugging import Debugger
+from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference

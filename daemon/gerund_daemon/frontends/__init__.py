@@ -1,0 +1,1 @@
+"""The protocols. A front turns bytes into a call, and an answer into bytes."""

@@ -1,0 +1,1 @@
+"""Gerund's own protocol, on a Unix socket; see docs/protocol.md."""

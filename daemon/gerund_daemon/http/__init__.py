@@ -1,5 +1,0 @@
-"""The Open Inference Protocol v2 and Prometheus metrics, over HTTP."""
-
-from gerund_daemon.http.server import serve
-
-__all__ = ["serve"]

@@ -1,0 +1,1 @@
+"""The models that the daemon has: the store, loads, swaps and restarts."""

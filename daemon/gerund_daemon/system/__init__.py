@@ -1,0 +1,1 @@
+"""Settings, access, logs and systemd: what the daemon needs of the machine."""

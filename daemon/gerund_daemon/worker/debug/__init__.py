@@ -1,0 +1,1 @@
+"""The worker's side of dumps and of the overflow guard."""

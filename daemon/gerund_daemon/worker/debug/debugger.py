@@ -1,0 +1,110 @@
+"""Where dumps and the overflow guard meet the worker's runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gerund.errors import Code, GerundError
+from gerund.format.model import CompiledModel
+from gerund.graph import Array
+from gerund.runtime.api import Allocate, RunResult
+from gerund.runtime.debug.diagnosis import Incident
+from gerund.runtime.debug.watchlist import Watchlist
+from gerund.runtime.model import LoadedModel, new_seed
+from gerund.runtime.probe import RunFault
+from gerund.wire.codec import Fields
+from gerund.wire.models import ModelOptions
+from gerund_daemon.worker.debug.dump_steps import Step
+from gerund_daemon.worker.debug.subscribers import Subscribers
+from gerund_daemon.worker.debug.triage import Emit, Triage, Verdict
+
+
+class Debugger:
+    def __init__(
+        self,
+        model: LoadedModel,
+        compiled: CompiledModel,
+        options: ModelOptions,
+        emit: Emit,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._model = model
+        self._checkpoint = checkpoint
+        self._reject_non_finite = options.reject_non_finite
+        watchlist = Watchlist(model)
+        self._subscribers = Subscribers(watchlist, emit)
+        self._triage = Triage(watchlist, options, emit)
+        self._unsent: list[Step] = []
+
+    def run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None,
+        allocate: Allocate | None,
+        request_ids: Sequence[str],
+    ) -> RunResult:
+        """A batch that goes wrong leaves no trace, since its requests are run again singly."""
+        seed, variables = new_seed(), self._model.snapshot_variables()
+        step = self._subscribers.next_step(request_ids)
+        probe = step.recorder if step else None
+        result = incident = None
+        failure: GerundError | None = None
+        try:
+            result = self._model.run(
+                inputs,
+                outputs=outputs,
+                allocate=allocate,
+                seed=seed,
+                probe=probe,
+                checkpoint=self._checkpoint,
+            )
+        except RunFault as fault:
+            failure, incident = fault, Incident(inputs, seed, variables, fault.task, fault.message)
+        else:
+            rejected = _non_finite_output(result) if self._reject_non_finite else None
+            if rejected is not None:
+                message = f"the output {rejected!r} holds NaN or Inf"
+                failure = GerundError(Code.NON_FINITE, message)
+            if result.tripped or failure:
+                task = result.tripped[0] if result.tripped else ""
+                incident = Incident(inputs, seed, variables, task, output=rejected or "")
+        verdicts: Sequence[Verdict] = ()
+        if not incident or len(request_ids) == 1:
+            if step:
+                self._subscribers.count(step)
+                self._unsent.append(step)
+            if incident:
+                verdicts = self._triage.judge(incident, result, request_ids)
+                if step:
+                    step.verdicts = verdicts
+        return _outcome(result, failure, verdicts)
+
+    def after_replies(self) -> None:
+        """The run's replies are on their way, so work done here delays only later requests."""
+        steps, self._unsent = self._unsent, []
+        for step in steps:
+            step.finish()
+
+    def control(self, op: str, fields: Fields) -> Fields:
+        if op == "cleared":
+            self._triage.start_afresh()
+            return {}
+        return self._subscribers.control(op, fields)
+
+
+def _non_finite_output(result: RunResult) -> str | None:
+    return next((name for name, a in result.outputs.items() if not np.isfinite(a).all()), None)
+
+
+def _outcome(
+    result: RunResult | None, failure: GerundError | None, verdicts: Sequence[Verdict]
+) -> RunResult:
+    if failure and verdicts and failure.code == Code.NON_FINITE:
+        raise GerundError(failure.code, f"{failure.message}: {verdicts[0].explanation}")
+    if failure:
+        raise failure
+    assert result
+    if blamed := [verdict.op_name for verdict in verdicts]:
+        return replace(result, tripped=list(dict.fromkeys([*blamed, *result.tripped])))
+    return result

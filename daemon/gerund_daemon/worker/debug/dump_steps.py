@@ -1,0 +1,132 @@
+"""Sends one step's records to the daemon, each once however many subscribers want it."""
+
+import time
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from gerund.runtime.debug.capture import Frame
+from gerund.runtime.debug.watchlist import Watchlist
+from gerund.wire.codec import Buffer, Fields
+from gerund.wire.records import Record, pack_record
+from gerund.wire.selection import Selection
+from gerund_daemon.worker.debug.triage import Emit, Verdict
+
+# Records go out in events of about this size, so that the first need not wait for the last.
+_EVENT_BYTES = 128 << 10
+_EVENT_SECONDS = 0.005
+# Records wait for the reply, unless a loop's calls pile up beyond these.
+_MOST_WAITING_FRAMES = 1024
+_MOST_WAITING_BYTES = 64 << 20
+
+
+class Attendance(NamedTuple):
+    selection: Selection
+    # This step's number for that subscriber, and whether it asked for it.
+    step: int
+    due: bool
+    paused: bool
+
+
+class Step:
+    """One run, as its subscribers see it."""
+
+    def __init__(
+        self,
+        watchlist: Watchlist,
+        attendance: Mapping[str, Attendance],
+        request_ids: Sequence[str],
+        emit: Emit,
+    ) -> None:
+        self.verdicts: Sequence[Verdict] = ()
+        self._watchlist, self._emit = watchlist, emit
+        self._due = {key: a for key, a in attendance.items() if a.due}
+        self._envelope: Fields = {
+            "time": time.time(),
+            "request_ids": list(request_ids),
+            "steps": {key: a.step for key, a in attendance.items()},
+        }
+        self._watching = {key: a for key, a in self._due.items() if not a.selection.overflow}
+        self._group = watchlist.group(key for key, a in self._watching.items() if not a.paused)
+        self.recorder = watchlist.recorder(self._group, self._called) if self._watching else None
+        self._seconds = 0.0
+        self._has_run = False
+        self._frames: list[Frame] = []
+        self._waiting_bytes = 0
+        self._entries: list[tuple[bytes, int, str, Sequence[Hashable]]] = []
+        self._blobs: list[Buffer] = []
+        self._unsent_bytes = 0
+        self._send_by = 0.0
+        self._lost: Counter[Hashable] = Counter()
+
+    def stop_clock(self) -> None:
+        self._has_run = True
+        if self.recorder:
+            self._seconds = time.monotonic() - self.recorder.started
+
+    def finish(self) -> None:
+        self._read_frames()
+        for verdict in self.verdicts:
+            self._add_overflow(verdict)
+        for profile in (False, True):
+            keys = [
+                key
+                for key, a in self._watching.items()
+                if a.selection.profile == profile and not a.paused
+            ]
+            if keys and self.recorder:
+                tasks = self.recorder.times if profile else ()
+                self._add(Record("step_end", seconds=self._seconds, tasks=tasks), keys)
+        self._send(ended=True, lost_steps=[key for key, a in self._watching.items() if a.paused])
+        # The recorder refers back to this step, and the captured tensors should go at once.
+        self.recorder = None
+
+    def _called(self, frame: Frame) -> None:
+        for key, attendance in self._watching.items():
+            if attendance.paused or not frame.is_whole:
+                self._lost[key] += self._watchlist.count(key, frame)
+        if not (frame.is_whole and self._group.wants(frame)):
+            return
+        # Sent first, so that the model's own call, which ends last, always waits for the reply.
+        if len(self._frames) >= _MOST_WAITING_FRAMES or self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._read_frames()
+        self._frames.append(frame)
+        self._waiting_bytes += frame.nbytes
+
+    def _read_frames(self) -> None:
+        frames, self._frames, self._waiting_bytes = self._frames, [], 0
+        self._send_by = time.monotonic() + _EVENT_SECONDS
+        for frame in frames:
+            for record, keys in self._group.read_out(frame):
+                if record:
+                    self._add(record, keys)
+                else:
+                    self._lost.update(keys)
+
+    def _add_overflow(self, verdict: Verdict) -> None:
+        for key, (selection, _, _, paused) in self._due.items():
+            filtered = selection.overflow and selection.has_patterns
+            if selection.profile or (filtered and not self._watchlist.covers(key, verdict.op_name)):
+                continue
+            if verdict.record and not paused:
+                self._add(verdict.record, [key], arrays=selection.data == "tensor")
+            elif verdict.record or selection.overflow:
+                self._lost[key] += 1
+
+    def _add(self, record: Record, keys: Sequence[Hashable], *, arrays: bool = True) -> None:
+        packed, blobs = pack_record(record, arrays=arrays)
+        size = sum(map(len, blobs))
+        if size > _EVENT_BYTES and self._entries:
+            self._send()
+        self._entries.append((packed, size, record.kind, keys))
+        self._blobs += blobs
+        self._unsent_bytes += len(packed) + size
+        is_late = record.kind == "tensor" and time.monotonic() > self._send_by
+        if self._unsent_bytes > _EVENT_BYTES or is_late:
+            self._send()
+
+    def _send(self, **more: object) -> None:
+        event = self._envelope | {"entries": self._entries, "lost": dict(+self._lost), **more}
+        self._emit({"dump": event, "between_runs": self._has_run}, self._blobs)
+        self._entries, self._blobs, self._unsent_bytes, self._lost = [], [], 0, Counter()
+        self._send_by = time.monotonic() + _EVENT_SECONDS

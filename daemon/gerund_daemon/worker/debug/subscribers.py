@@ -1,0 +1,74 @@
+"""The worker's side of subscriptions: who is due in which step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gerund.errors import Code, GerundError
+from gerund.runtime.debug.watchlist import Watchlist
+from gerund.wire.codec import Fields
+from gerund.wire.selection import Selection, Steps
+from gerund_daemon.worker.debug.dump_steps import Attendance, Step
+from gerund_daemon.worker.debug.triage import Emit
+
+
+@dataclass(slots=True)
+class _Subscriber:
+    selection: Selection
+    steps: Steps | None
+    step: int
+    # Its queue is full: its records are counted, and not made.
+    paused: bool
+
+    def attendance(self) -> Attendance:
+        due = self.step % self.selection.every == 0 and (not self.steps or self.step in self.steps)
+        return Attendance(self.selection, self.step, due, self.paused)
+
+
+class Subscribers:
+    def __init__(self, watchlist: Watchlist, emit: Emit) -> None:
+        self._watchlist, self._emit = watchlist, emit
+        self._subscribers: dict[str, _Subscriber] = {}
+        # Those that followed a reload to a model in which they match nothing. They are told at
+        # its first run, since a load that fails must leave them with the old model.
+        self._stranded: dict[str, str] = {}
+
+    def control(self, op: str, fields: Fields) -> Fields:
+        if op == "watch":
+            self._watch(fields["key"], fields)
+        elif op == "pause":
+            if subscriber := self._subscribers.get(fields["key"]):
+                subscriber.paused = fields["paused"]
+        elif op == "unwatch":
+            self._subscribers.pop(fields["key"], None)
+            self._stranded.pop(fields["key"], None)
+            self._watchlist.remove(fields["key"])
+        else:
+            raise GerundError(Code.UNSUPPORTED, f"the worker has no op {op!r}")
+        return {}
+
+    def next_step(self, request_ids: Sequence[str]) -> Step | None:
+        if self._stranded:
+            self._emit({"stranded": self._stranded}, ())
+            self._stranded = {}
+        if not self._subscribers:
+            return None
+        attendance = {key: s.attendance() for key, s in self._subscribers.items()}
+        return Step(self._watchlist, attendance, request_ids, self._emit)
+
+    def count(self, step: Step) -> None:
+        """The step has run. One that was refused for its inputs never counts."""
+        step.stop_clock()
+        for subscriber in self._subscribers.values():
+            subscriber.step += 1
+
+    def _watch(self, key: str, fields: Fields) -> None:
+        selection = Selection.from_wire(fields["selection"])
+        try:
+            self._watchlist.add(key, selection, strict=not fields["follows"])
+        except GerundError as error:
+            if not fields["follows"]:
+                raise
+            self._stranded[key] = error.message
+            return
+        steps = None if selection.steps is None else Steps(selection.steps)
+        self._subscribers[key] = _Subscriber(selection, steps, fields["step"], fields["paused"])
