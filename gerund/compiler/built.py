@@ -12,7 +12,7 @@ from gerund.format.validation import blaming, refuse_if, structure_misfit, valid
 from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import OPERATORS, effective_type, infer_node
-from gerund.ops.control import is_control_flow
+from gerund.ops.core.control import is_control_flow
 
 
 def adopt_graph(built: Graph, *, reference: bool) -> Graph:

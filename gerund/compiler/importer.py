@@ -18,8 +18,8 @@ from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
-from gerund.ops.control import is_control_flow
-from gerund.ops.reference import has_reference
+from gerund.ops.core.control import is_control_flow
+from gerund.ops.core.reference import has_reference
 
 _MOST_NODES = 1_000_000
 

@@ -7,8 +7,8 @@ from onnx import defs
 from gerund.compiler.schemas import has_function
 from gerund.errors import Code, GerundError
 from gerund.ops import OPERATORS
-from gerund.ops.control import CONTROL_FLOW
-from gerund.ops.reference import has_reference
+from gerund.ops.core.control import CONTROL_FLOW
+from gerund.ops.core.reference import has_reference
 
 _CONTAINER_OPERATORS = ("Sequence", "Optional")
 

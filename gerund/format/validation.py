@@ -8,7 +8,7 @@ from gerund.format.signatures import attribute_kind, find_signature
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value, format_shape
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
-from gerund.ops.control import is_control_flow
+from gerund.ops.core.control import is_control_flow
 
 DEEPEST_NESTING = 32
 _LARGEST_RANK = 64

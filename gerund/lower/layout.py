@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gerund.graph import Graph, Layout, Node, Value
 from gerund.graph.effects import variable_names
 from gerund.graph.ir import copy_value
-from gerund.lower.channel_shuffle import ChannelShuffle
 from gerund.lower.expression import Elementwise
+from gerund.lower.fuse.channel_shuffle import ChannelShuffle
 from gerund.lower.planned import READS_ONLY_SHAPE, planned_nodes
 from gerund.lower.target import Target
 

@@ -1,15 +1,15 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
-from gerund.lower.attention import fuse_attention
 from gerund.lower.constants import derive_constants
-from gerund.lower.convolution import fuse_convolutions
-from gerund.lower.elementwise import fuse_elementwise
+from gerund.lower.fuse.attention import fuse_attention
+from gerund.lower.fuse.convolution import fuse_convolutions
+from gerund.lower.fuse.elementwise import fuse_elementwise
+from gerund.lower.fuse.normalization import fuse_normalizations
+from gerund.lower.fuse.products import fuse_products
 from gerund.lower.fusion import Fuser
 from gerund.lower.layout import lay_out
 from gerund.lower.masks import mark_masks
-from gerund.lower.normalization import fuse_normalizations
-from gerund.lower.products import fuse_products
 from gerund.lower.target import Target
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gerund.graph import DType, Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
-from gerund.lower.activations import recognise, small_power, without_dead_terms
 from gerund.lower.expression import CONSTANT, OPERAND, RESULT, Check, Expression, Term, check_for
+from gerund.lower.fuse.activations import recognise, small_power, without_dead_terms
 from gerund.ops.activations import clip_attributes
 
 _WITHOUT_PARAMETERS = (

@@ -1,9 +1,9 @@
-"""Operators: a file per family, and the functions that apply their rules to nodes."""
+"""Operators, in a file for each family. `core` has the machinery that they share."""
 
-from gerund.ops.evaluation import evaluate, evaluate_graph
-from gerund.ops.inference import infer_node, infer_types, needed_inputs, output_shapes
-from gerund.ops.operator import Operand, Operator
-from gerund.ops.registry import OPERATORS, effective_type, find_operator
+from gerund.ops.core.evaluation import evaluate, evaluate_graph
+from gerund.ops.core.inference import infer_node, infer_types, needed_inputs, output_shapes
+from gerund.ops.core.operator import Operand, Operator
+from gerund.ops.core.registry import OPERATORS, effective_type, find_operator
 
 __all__ = [
     "OPERATORS",

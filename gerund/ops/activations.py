@@ -9,9 +9,9 @@ import numpy as np
 
 from gerund.graph import Array, Node, Shape
 from gerund.graph.dtypes import BOOL
-from gerund.ops.cuts import broadcast_cuts
-from gerund.ops.operator import DTypeRule, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import broadcast_cuts
+from gerund.ops.core.operator import DTypeRule, Operand, Operator
+from gerund.ops.core.rules import (
     FLOATS,
     INTEGER_TYPES,
     NUMBERS,
@@ -21,7 +21,7 @@ from gerund.ops.rules import (
     same_shape,
     typed,
 )
-from gerund.ops.special import erf, sigmoid, softplus
+from gerund.ops.core.special import erf, sigmoid, softplus
 
 PARAMETER_DEFAULTS: Mapping[str, Mapping[str, Any]] = MappingProxyType(
     {

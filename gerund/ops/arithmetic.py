@@ -9,9 +9,9 @@ import numpy as np
 from gerund.graph import Array, Dim, DType, Node, NotStatic, Symbol
 from gerund.graph.dims import any_integer, is_nonnegative
 from gerund.graph.dtypes import BOOL
-from gerund.ops.cuts import broadcast_cuts
-from gerund.ops.operator import DTypeRule, Operand, Operator, dtype_of
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import broadcast_cuts
+from gerund.ops.core.operator import DTypeRule, Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     FLOATS,
     INDEX_TYPES,
     INTEGER_TYPES,

@@ -8,10 +8,9 @@ import numpy as np
 
 from gerund.graph import Array, Dim, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, FLOAT_TYPES
-from gerund.ops.cuts import UNDECIDED, aligned_axis
-from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import UNDECIDED, aligned_axis
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     INDEX_TYPES,
     agreed,
     below,
@@ -25,7 +24,8 @@ from gerund.ops.rules import (
     static,
     typed,
 )
-from gerund.ops.special import softmax
+from gerund.ops.core.special import softmax
+from gerund.ops.indexing import checked_indices
 
 
 def _head_shape(node: Node, shape: Shape, attribute: str) -> Shape:

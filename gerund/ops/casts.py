@@ -5,9 +5,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, NotStatic
 from gerund.graph.dtypes import INT32, INT64, from_onnx
-from gerund.ops.cuts import broadcast_cuts
-from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.rules import choice, content, required, same_shape
+from gerund.ops.core.cuts import broadcast_cuts
+from gerund.ops.core.operator import Operand, Operator, dtype_of
+from gerund.ops.core.rules import choice, content, required, same_shape
 
 _EXPONENT_ONLY = np.dtype(ml_dtypes.float8_e8m0fnu)
 

@@ -3,8 +3,8 @@
 from typing import NoReturn
 
 from gerund.graph import Array, Node, Shape
-from gerund.ops.operator import DTypeRule, Operand, Operator, ShapeRule, dtype_of
-from gerund.ops.rules import (
+from gerund.ops.core.operator import DTypeRule, Operand, Operator, ShapeRule, dtype_of
+from gerund.ops.core.rules import (
     agreed,
     axis_of,
     dtype_attribute,

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from gerund.graph import Array, Node, Shape
-from gerund.ops.cuts import by_batch
-from gerund.ops.normalization import per_channel
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import FLOATS, agreed, exact_quotient, expect_rank, expect_shape
-from gerund.ops.windows import (
+from gerund.ops.core.cuts import by_batch
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import FLOATS, agreed, exact_quotient, expect_rank, expect_shape
+from gerund.ops.core.windows import (
     Window,
     conv_window,
     groups,
@@ -21,6 +20,7 @@ from gerund.ops.windows import (
     taps,
     transposed_window,
 )
+from gerund.ops.normalization import per_channel
 
 
 def _check_ranks(x: Operand, weights: Operand) -> None:

@@ -7,9 +7,8 @@ import numpy as np
 
 from gerund.graph import Array, Node, Shape, Symbol
 from gerund.graph.dtypes import FLOAT_TYPES, INT64
-from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.operator import Operand, Operator
+from gerund.ops.core.rules import (
     FLOATS,
     choice,
     expect_rank,
@@ -20,6 +19,7 @@ from gerund.ops.rules import (
     sizes_of,
     typed,
 )
+from gerund.ops.indexing import checked_indices
 
 
 def _suppression_shape(

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, format_shape
-from gerund.ops.cuts import UNDECIDED, result_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import NUMBERS, broadcast, required
+from gerund.ops.core.cuts import UNDECIDED, result_shape
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import NUMBERS, broadcast, required
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

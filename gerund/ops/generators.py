@@ -7,9 +7,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import FLOAT32
-from gerund.ops.cuts import result_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import result_shape
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     INDEX_TYPES,
     NUMBERS,
     dtype_attribute,

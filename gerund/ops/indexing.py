@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     agreed,
     axis_of,
     choice,

@@ -1,7 +1,7 @@
 """Relayout, which lowering puts where a tensor has to lie differently in memory."""
 
 from gerund.graph import Array, Node, Shape
-from gerund.ops.operator import Operand, Operator
+from gerund.ops.core.operator import Operand, Operator
 
 
 def _same_shape(node: Node, x: Operand) -> Shape:

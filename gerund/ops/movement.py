@@ -10,9 +10,9 @@ import numpy as np
 from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape, is_static
 from gerund.graph.dims import any_integer, is_nonnegative
 from gerund.graph.dtypes import INT64
-from gerund.ops.cuts import UNDECIDED, aligned_axis, along_other_axes, result_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import UNDECIDED, aligned_axis, along_other_axes, result_shape
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     agreed,
     axis_of,
     broadcast,

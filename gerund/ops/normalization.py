@@ -7,10 +7,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES, from_onnx
-from gerund.ops.cuts import along_other_axes, broadcast_cuts, by_batch
-from gerund.ops.operator import Cut, Operand, Operator, dtype_of
-from gerund.ops.reductions import mean
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes, broadcast_cuts, by_batch
+from gerund.ops.core.operator import Cut, Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     FLOATS,
     axis_of,
     common_dtype,
@@ -23,7 +22,8 @@ from gerund.ops.rules import (
     required,
     same_shape,
 )
-from gerund.ops.special import log_softmax, softmax
+from gerund.ops.core.special import log_softmax, softmax
+from gerund.ops.reductions import mean
 
 
 def softmax_axes(node: Node, rank: int) -> tuple[int, ...]:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gerund.graph import Array, Dim, DType, Node, Shape, Symbol
-from gerund.ops.cuts import along_other_axes
-from gerund.ops.operator import Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes
+from gerund.ops.core.operator import Operand, Operator
+from gerund.ops.core.rules import (
     choice,
     expect_single,
     normal_axes,

@@ -9,11 +9,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import FLOAT_TYPES, INT64
-from gerund.ops.cuts import along_other_axes
-from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.reductions import mean
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     FLOATS,
     NUMBER_TYPES,
     common_dtype,
@@ -26,7 +24,9 @@ from gerund.ops.rules import (
     typed,
     vector,
 )
-from gerund.ops.windows import Window, padded, pool_window, sliding_sizes, spread_sizes, taps
+from gerund.ops.core.windows import Window, padded, pool_window, sliding_sizes, spread_sizes, taps
+from gerund.ops.indexing import checked_indices
+from gerund.ops.reductions import mean
 
 
 def _pool_shape(node: Node, x: Operand) -> Shape:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gerund.graph import Array, Node, Shape, format_shape
-from gerund.ops.cuts import UNDECIDED, aligned_axis, result_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import UNDECIDED, aligned_axis, result_shape
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     FLOATS,
     NUMBERS,
     agreed,

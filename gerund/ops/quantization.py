@@ -11,11 +11,9 @@ from gerund.graph import Array, Dim, DType, Node, Shape, format_shape
 from gerund.graph.dtypes import FLOAT32, HALF_TYPES, INT32, from_onnx
 from gerund.ops.casts import convert, is_integer
 from gerund.ops.convolution import conv_shape, convolve
-from gerund.ops.cuts import along_other_axes, by_batch, is_single
-from gerund.ops.normalization import per_channel
-from gerund.ops.operator import Cut, Operand, Operator, dtype_of
-from gerund.ops.products import matmul, product_cuts, product_shape
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes, by_batch, is_single
+from gerund.ops.core.operator import Cut, Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     axis_of,
     common_dtype,
     expect_broadcast_to,
@@ -25,6 +23,8 @@ from gerund.ops.rules import (
     replaced,
     typed,
 )
+from gerund.ops.normalization import per_channel
+from gerund.ops.products import matmul, product_cuts, product_shape
 
 _UINT8 = np.dtype(np.uint8)
 _BYTES = frozenset({_UINT8, np.dtype(np.int8)})

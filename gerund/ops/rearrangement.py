@@ -7,9 +7,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.ops.convolution import overlap_add
-from gerund.ops.cuts import along_other_axes, by_batch
-from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes, by_batch
+from gerund.ops.core.operator import Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     NUMBER_TYPES,
     agreed,
     axis_of,
@@ -29,7 +29,7 @@ from gerund.ops.rules import (
     typed,
     vector,
 )
-from gerund.ops.windows import conv_window
+from gerund.ops.core.windows import conv_window
 
 
 def _block_size(node: Node, x: Operand) -> int:

@@ -10,10 +10,10 @@ import numpy as np
 from gerund.graph import Array, Node, Shape
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.ops.activations import FLOAT_FUNCTIONS, PARAMETER_DEFAULTS
-from gerund.ops.operator import Cut, Operand, Operator
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import choice, expect_rank, expect_shape, typed
 from gerund.ops.products import matmul
 from gerund.ops.rearrangement import reverse_sequences
-from gerund.ops.rules import choice, expect_rank, expect_shape, typed
 
 _Activation = Callable[[Array], Array]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from gerund.graph import Array, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, INT64
-from gerund.ops.cuts import along_other_axes
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     NUMBER_TYPES,
     axis_of,
     expect_single,

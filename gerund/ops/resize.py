@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import choice, normal_axes, operands, sizes_of, typed, unknown_shape, vector
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
+    choice,
+    normal_axes,
+    operands,
+    sizes_of,
+    typed,
+    unknown_shape,
+    vector,
+)
 
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",

@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import BOOL, FLOAT32, FLOAT_TYPES, INT32
-from gerund.ops.operator import Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.operator import Operand, Operator
+from gerund.ops.core.rules import (
     common_dtype,
     dtype_attribute,
     expect_rank,
@@ -18,7 +18,7 @@ from gerund.ops.rules import (
     same_shape,
     sizes_of,
 )
-from gerund.ops.special import softmax
+from gerund.ops.core.special import softmax
 
 _Draw = Callable[[Node, Generator, tuple[int, ...]], Array]
 

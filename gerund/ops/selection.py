@@ -7,10 +7,9 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import BOOL, INT64
-from gerund.ops.cuts import along_other_axes
-from gerund.ops.indexing import checked_indices
-from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import along_other_axes
+from gerund.ops.core.operator import Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     INDEX_TYPES,
     NUMBER_TYPES,
     axis_of,
@@ -24,6 +23,7 @@ from gerund.ops.rules import (
     single,
     typed,
 )
+from gerund.ops.indexing import checked_indices
 
 
 def _top_shape(node: Node, x: Operand, k: Operand | None = None) -> Shape:

@@ -6,8 +6,8 @@ import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, format_shape
 from gerund.graph.dtypes import FLOAT_TYPES
-from gerund.ops.operator import Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.operator import Operand, Operator
+from gerund.ops.core.rules import (
     below,
     differ,
     expect_rank,

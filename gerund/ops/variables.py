@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from gerund.graph import Array, DType, Node, Shape, format_shape, is_static
-from gerund.ops.operator import Operand, Operator, dtype_of
+from gerund.ops.core.operator import Operand, Operator, dtype_of
 
 
 def _variable_shape(node: Node) -> Shape:

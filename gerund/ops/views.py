@@ -10,9 +10,9 @@ import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol, format_shape
 from gerund.graph.dtypes import INT64
-from gerund.ops.cuts import result_shape
-from gerund.ops.operator import Cut, Operand, Operator
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import result_shape
+from gerund.ops.core.operator import Cut, Operand, Operator
+from gerund.ops.core.rules import (
     differ,
     moving,
     normal_axes,

@@ -10,11 +10,9 @@ import numpy as np
 from gerund.graph import Array, DType, Node, Shape, Symbol
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.ops.convolution import conv_shape
-from gerund.ops.cuts import leading_cuts
-from gerund.ops.normalization import per_channel
-from gerund.ops.operator import Operand, Operator, dtype_of
-from gerund.ops.resize import cubic_weights
-from gerund.ops.rules import (
+from gerund.ops.core.cuts import leading_cuts
+from gerund.ops.core.operator import Operand, Operator, dtype_of
+from gerund.ops.core.rules import (
     FLOATS,
     choice,
     exact_quotient,
@@ -22,7 +20,9 @@ from gerund.ops.rules import (
     expect_rank,
     expect_shape,
 )
-from gerund.ops.windows import conv_window, groups
+from gerund.ops.core.windows import conv_window, groups
+from gerund.ops.normalization import per_channel
+from gerund.ops.resize import cubic_weights
 
 # Along one axis: the indices to read, each with its weight. Both are [batch, *points].
 _Neighbours = list[tuple[Array, Array]]

@@ -4,7 +4,7 @@ from typing import Any
 
 from gerund.graph import Node
 from gerund.ops import find_operator
-from gerund.ops.control import is_control_flow
+from gerund.ops.core.control import is_control_flow
 from gerund.plan.description import describe_plan
 from gerund.plan.segments import Segment
 from gerund.runtime.device import Device, computes

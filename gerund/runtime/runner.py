@@ -15,8 +15,8 @@ from gerund.graph import Array, DType, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.lower import lower
 from gerund.ops import evaluate
-from gerund.ops.control import is_control_flow, run_control_flow
-from gerund.ops.evaluation import OPERAND_ERRORS, iteration_seed
+from gerund.ops.core.control import is_control_flow, run_control_flow
+from gerund.ops.core.evaluation import OPERAND_ERRORS, iteration_seed
 from gerund.plan.layouts import physical_shape, to_logical, to_physical
 from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes

@@ -6,7 +6,7 @@ from gerund.graph import Graph, Node, Value
 from gerund.lower.expression import Elementwise
 from gerund.lower.terms import build_expression, is_elementwise
 from gerund.ops import evaluate
-from gerund.ops.inference import infer_node
+from gerund.ops.core.inference import infer_node
 from tests.drivers.harness import run_node
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from gerund.drivers.cache import ObjectCache, default_directory
 from gerund.drivers.cpu import jit, pages
-from gerund.drivers.cpu.kernels.strided import CopyBytes
+from gerund.drivers.cpu.kernels.movement.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants
 from tests.drivers.harness import machine_with
 from tests.runtime.support import floats, load

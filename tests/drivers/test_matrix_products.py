@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from gerund.drivers.cpu.kernels import strassen
+from gerund.drivers.cpu.kernels.matmul import strassen
 from tests.drivers.harness import WIDTHS
 from tests.lower.lowering import (
     assert_close,

@@ -9,7 +9,7 @@ from gerund.compiler.support import is_built_in, is_supported
 from gerund.drivers.cpu.families import NATIVE_OP_TYPES
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import OPERATORS
-from gerund.ops.control import CONTROL_FLOW
+from gerund.ops.core.control import CONTROL_FLOW
 from tests.ops.known_exceptions import EXCUSES, find_excuse, needs_reference
 from tests.ops.node_cases import CASES
 

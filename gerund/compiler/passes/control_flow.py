@@ -5,7 +5,7 @@ from functools import partial
 from gerund.graph import Node
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
-from gerund.ops.control import is_control_flow
+from gerund.ops.core.control import is_control_flow
 
 
 def _simplify(rewriter: Rewriter, node: Node) -> bool:

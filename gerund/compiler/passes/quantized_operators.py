@@ -9,7 +9,7 @@ from gerund.graph import Node, Value
 from gerund.graph.dtypes import FLOAT32, INT64, ONNX_NUMBERS
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 _BYTES = frozenset({np.dtype(np.uint8), np.dtype(np.int8)})
 

@@ -16,7 +16,7 @@ from gerund.graph.dtypes import INT64
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import infer_types
-from gerund.ops.rules import axis_of
+from gerund.ops.core.rules import axis_of
 
 _VIEWS = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 

@@ -15,7 +15,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, HALF_TYPES
 from gerund.ops.collectives import is_collective
-from gerund.ops.rules import NUMBER_TYPES
+from gerund.ops.core.rules import NUMBER_TYPES
 from gerund.plan.tasks import Buffer, CollectiveTask
 
 REDUCTIONS = ("sum", "prod", "min", "max")

@@ -7,7 +7,8 @@ from gerund.drivers.contract import DriverOptions
 from gerund.drivers.cpu.cpus import usable_cpus
 from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.families import FAMILIES
-from gerund.drivers.cpu.kernels import statistics, strided
+from gerund.drivers.cpu.kernels import statistics
+from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
 from gerund.errors import Code, GerundError

@@ -1,26 +1,38 @@
 """Every family of native kernels. The first that supports a node runs it."""
 
 from gerund.drivers.cpu.kernel import Family
-from gerund.drivers.cpu.kernels import (
-    conv_families,
-    elementwise,
-    gather,
-    indexing,
-    matmul_families,
-    movement,
-    pad,
-    reduction,
-    scan,
-    triangle,
+from gerund.drivers.cpu.kernels import elementwise, normalization, reduction, scan, softmax
+from gerund.drivers.cpu.kernels.attention import fused
+from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
+from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
+from gerund.drivers.cpu.kernels.spatial import (
+    channel_shuffle,
+    convolution,
+    global_pooling,
+    group_normalization,
+    local_response,
+    pooling,
+    resize,
 )
 
 FAMILIES: tuple[Family, ...] = (
-    *matmul_families.FAMILIES,
-    *conv_families.FAMILIES,
+    floats,
+    integers,
+    fused,
+    normalization,
+    softmax,
+    dynamic_quantize,
+    convolution,
+    pooling,
+    global_pooling,
+    resize,
+    local_response,
+    group_normalization,
+    channel_shuffle,
     elementwise,
     gather,
     indexing,
-    movement,
+    copies,
     pad,
     reduction,
     scan,

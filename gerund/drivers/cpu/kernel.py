@@ -12,7 +12,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.tile import Spec
 from gerund.graph import Array, Node
-from gerund.ops.operator import Operand
+from gerund.ops.core.operator import Operand
 from gerund.plan.tasks import Kernel, Sizes
 
 Shapes: TypeAlias = Sequence[Sizes | None]

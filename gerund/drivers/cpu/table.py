@@ -10,7 +10,8 @@ import numpy as np
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.collectives.task import Collective
 from gerund.drivers.cpu.kernel import ADDRESS, INPUT, OUTPUT, SCRATCH, Context, CpuLaunch, Phase
-from gerund.drivers.cpu.kernels import statistics, strided
+from gerund.drivers.cpu.kernels import statistics
+from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.scheduler import Record
 from gerund.drivers.handlers import TaskHandler

@@ -10,7 +10,7 @@ from gerund.lower.cut.halo import halo_rows
 from gerund.lower.cut.sizes import is_computable, note_sizes
 from gerund.lower.cut.ways import Split, is_multiple, rule_cuts, size_of, stated_cuts
 from gerund.lower.planned import planned_nodes
-from gerund.ops.operator import Cut
+from gerund.ops.core.operator import Cut
 
 # Columns are shared out in runs of this many, which keeps the kernels' panels full.
 _COLUMN_RUN = 16

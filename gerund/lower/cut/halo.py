@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gerund.graph import Node, NotStatic
 from gerund.lower.cut.ways import share
-from gerund.ops.windows import conv_window, pool_window
+from gerund.ops.core.windows import conv_window, pool_window
 
 
 class Rows(NamedTuple):

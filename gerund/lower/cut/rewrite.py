@@ -12,7 +12,7 @@ from gerund.lower.cut.halo import Rows, halo_rows
 from gerund.lower.cut.sizes import Sizes, emit
 from gerund.lower.cut.ways import Split, share, size_of
 from gerund.lower.planned import READS_ONLY_SHAPE
-from gerund.ops.rules import replaced
+from gerund.ops.core.rules import replaced
 
 # A part of a smaller constant is copied; a larger one stays a view of the mapped file.
 _LARGEST_COPIED_BYTES = 64 * 1024

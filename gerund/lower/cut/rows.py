@@ -9,8 +9,8 @@ from gerund.graph.dims import mentions
 from gerund.lower.cut.ways import is_multiple, rule_cuts, size_of
 from gerund.lower.planned import READS_ONLY_SHAPE
 from gerund.ops import infer_types
-from gerund.ops.operator import Cut
-from gerund.ops.rules import replaced
+from gerund.ops.core.operator import Cut
+from gerund.ops.core.rules import replaced
 
 _BATCH = Symbol.named("the batch")
 

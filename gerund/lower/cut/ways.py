@@ -9,9 +9,9 @@ import numpy as np
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, Node, NotStatic, Value
 from gerund.ops import find_operator
-from gerund.ops.evaluation import OPERAND_ERRORS
-from gerund.ops.inference import operand_of
-from gerund.ops.operator import Cut
+from gerund.ops.core.evaluation import OPERAND_ERRORS
+from gerund.ops.core.inference import operand_of
+from gerund.ops.core.operator import Cut
 
 _CUT_INFO = re.compile(r"cut_info_(input|output)_(\d{1,4})")
 

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from gerund.graph import Array, Node, Value
-from gerund.ops.control import is_control_flow
+from gerund.ops.core.control import is_control_flow
 from gerund.plan.layouts import to_logical
 from gerund.plan.planner import Plan
 from gerund.plan.segments import Segment

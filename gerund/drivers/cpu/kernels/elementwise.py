@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from gerund.drivers.cpu.dsl import Pointer, Val, select
-from gerund.drivers.cpu.emitter import EXPRESSION_OPS, emit_expression, supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.parts.emitter import EXPRESSION_OPS, emit_expression, supports_expression
+from gerund.drivers.cpu.parts.walk import Walk, plan_walk
 from gerund.drivers.cpu.tile import TileCode
-from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import Node, Value
 from gerund.lower.expression import Elementwise, Expression
 from gerund.lower.layout import lies_as

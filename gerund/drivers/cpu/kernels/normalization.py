@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import reduce as fold
 
 from gerund.drivers.cpu.dsl import Lanes, Partial, Val, fma, reduce, select
-from gerund.drivers.cpu.emitter import supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
+from gerund.drivers.cpu.parts.emitter import supports_expression
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
 from gerund.drivers.cpu.tile import TileCode, real_bits
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gerund.drivers.cpu import maths
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, computed_as, reduce, select
-from gerund.drivers.cpu.emitter import NATIVE_TYPES, check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
+from gerund.drivers.cpu.parts import maths
+from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
+from gerund.drivers.cpu.parts.walk import Walk, plan_walk
 from gerund.drivers.cpu.tile import TileCode
-from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import BOOL, FLOAT64, FLOAT_TYPES
 from gerund.lower.expression import Check, check_for
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.reductions import keeps_dims, reduce_axes
 from gerund.plan.layouts import coalesce, strides_of
 

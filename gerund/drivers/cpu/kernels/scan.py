@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gerund.drivers.cpu.dsl import Pointer, Val, computed_as
-from gerund.drivers.cpu.emitter import NATIVE_TYPES, check
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
+from gerund.drivers.cpu.parts.walk import Walk, plan_walk
 from gerund.drivers.cpu.tile import Spec, TileCode
-from gerund.drivers.cpu.walk import Walk, plan_walk
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import INT64
 from gerund.lower.expression import Check, check_for
-from gerund.ops.operator import dtype_of
-from gerund.ops.rules import axis_of
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.rules import axis_of
 from gerund.plan.layouts import coalesce, strides_of
 
 _RUNNING = frozenset({"CumSum", "CumProd"})

@@ -5,15 +5,15 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gerund.drivers.cpu import maths
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, reduce, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF, is_row_major
 from gerund.drivers.cpu.machine import Machine
+from gerund.drivers.cpu.parts import maths
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, is_row_major
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 OP_TYPES = frozenset({"LogSoftmax", "Softmax"})
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, fma, reduce, select
-from gerund.drivers.cpu.emitter import NATIVE_TYPES
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT64, FLOAT_TYPES, INT32, INT64

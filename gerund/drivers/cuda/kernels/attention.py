@@ -28,7 +28,7 @@ from gerund.graph import Node, Value
 from gerund.graph.dtypes import HALF_TYPES
 from gerund.lower.expression import Check, Expression, check_for
 from gerund.lower.forms import Attention, Heads
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 

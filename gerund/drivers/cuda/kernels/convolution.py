@@ -24,10 +24,10 @@ from gerund.drivers.cuda.kernels.elementwise import Map, View, copier, operand_v
 from gerund.drivers.cuda.library import Unfit
 from gerund.graph import Array, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64
-from gerund.lower.convolution import Convolution
+from gerund.lower.fuse.convolution import Convolution
 from gerund.lower.layout import channels_last
-from gerund.ops.operator import dtype_of
-from gerund.ops.windows import Window, reach
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.windows import Window, reach
 from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 

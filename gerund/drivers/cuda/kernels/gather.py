@@ -18,9 +18,9 @@ from gerund.drivers.cuda.kernel import (
 from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.graph import Node
 from gerund.lower.expression import check_for
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.rules import axis_of
 from gerund.ops.indexing import index_error
-from gerund.ops.operator import dtype_of
-from gerund.ops.rules import axis_of
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import Sizes
 

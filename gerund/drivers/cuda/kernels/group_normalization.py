@@ -22,8 +22,8 @@ from gerund.graph import Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.expression import RESULT, Expression, Term, check_for
 from gerund.lower.layout import lies_as, lies_channels_last
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.normalization import epsilon
-from gerund.ops.operator import dtype_of
 from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 

@@ -19,8 +19,8 @@ from gerund.drivers.cuda.kernels.elementwise import View, copier, is_copyable, m
 from gerund.drivers.cuda.library import Unfit
 from gerund.graph import Node
 from gerund.lower.expression import check_for
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.indexing import Slices, named_slices
-from gerund.ops.operator import dtype_of
 from gerund.plan.tasks import Sizes
 
 _DEEPEST = 8

@@ -25,7 +25,7 @@ from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.expression import OPERAND, RESULT, Check, Expression, Term
 from gerund.lower.forms import Product
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import ALIGNMENT, Sizes
 

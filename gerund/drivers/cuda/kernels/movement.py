@@ -9,9 +9,9 @@ from gerund.drivers.cuda.kernels.elementwise import View, copier, is_copyable
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops import movement
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.rules import axis_of
 from gerund.ops.rearrangement import block_transpose
-from gerund.ops.rules import axis_of
 from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 

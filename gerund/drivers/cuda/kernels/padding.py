@@ -22,7 +22,7 @@ from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.drivers.cuda.library import Unfit
 from gerund.graph import Node
 from gerund.lower.expression import check_for
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.padding import default_fill, pad_amounts, pad_mode
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import Sizes

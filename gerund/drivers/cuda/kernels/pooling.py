@@ -20,8 +20,8 @@ from gerund.drivers.cuda.kernel import (
 )
 from gerund.graph import Node
 from gerund.lower.expression import check_for
-from gerund.ops.operator import dtype_of
-from gerund.ops.windows import pool_window, reach
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.windows import pool_window, reach
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import Sizes
 

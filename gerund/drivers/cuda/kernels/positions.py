@@ -10,7 +10,7 @@ from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT_TYPES, HALF_TYPES
 from gerund.lower.expression import check_for
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.plan.tasks import Sizes
 
 

@@ -25,7 +25,7 @@ from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.drivers.cuda.library import Unfit
 from gerund.graph import Array, Node
 from gerund.lower.expression import check_for
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.resize import Taps, blends, resize_taps
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import Sizes

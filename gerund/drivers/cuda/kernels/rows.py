@@ -35,7 +35,7 @@ from gerund.graph import Node
 from gerund.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOAT_TYPES, INT64
 from gerund.lower.expression import Check, check_for
 from gerund.lower.forms import Normalization
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.reductions import keeps_dims, reduce_axes
 from gerund.plan.layouts import coalesce, strides_of
 from gerund.plan.tasks import Sizes

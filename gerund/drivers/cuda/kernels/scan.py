@@ -20,8 +20,8 @@ from gerund.drivers.cuda.library import Unfit
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT_TYPES, INT64
 from gerund.lower.expression import Check, check_for
-from gerund.ops.operator import dtype_of
-from gerund.ops.rules import axis_of
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.rules import axis_of
 from gerund.plan.layouts import strides_of
 from gerund.plan.tasks import Sizes
 

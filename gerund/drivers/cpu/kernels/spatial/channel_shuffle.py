@@ -7,12 +7,12 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Val, concat, shuffle
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
-from gerund.lower.channel_shuffle import ChannelShuffle
+from gerund.lower.fuse.channel_shuffle import ChannelShuffle
 from gerund.lower.layout import lies_channels_last
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 OP_TYPES: frozenset[str] = frozenset()
 

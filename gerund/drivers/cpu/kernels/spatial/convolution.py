@@ -2,9 +2,7 @@
 
 import math
 
-from gerund.drivers.cpu.emitter import supports_expression
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.depthwise import Depthwise
 from gerund.drivers.cpu.kernels.spatial.direct import Direct
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
@@ -12,10 +10,12 @@ from gerund.drivers.cpu.kernels.spatial.narrow import MOST_FILTERS, Narrow
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.drivers.cpu.kernels.spatial.winograd_choice import Winograd, choose_tile
+from gerund.drivers.cpu.parts.emitter import supports_expression
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.graph import Node
-from gerund.lower.convolution import Convolution
+from gerund.lower.fuse.convolution import Convolution
 from gerund.lower.layout import lies_channels_last
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 OP_TYPES = frozenset({"Conv", "ConvTranspose", "BatchNormalization"})
 

@@ -10,7 +10,7 @@ from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32
-from gerund.ops.windows import Window
+from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
-from gerund.drivers.cpu.kernels.microkernel import UNROLL, panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import UNROLL, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.patches import Axis, Patches, element_steps, window_runs
 from gerund.drivers.cpu.kernels.spatial.product import (
@@ -29,7 +29,7 @@ from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT64
-from gerund.ops.windows import Window
+from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
 # The part of a panel that stays close while a block's rows pass it, in floats.

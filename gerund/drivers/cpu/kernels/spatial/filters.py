@@ -10,7 +10,7 @@ from gerund.drivers.cpu.kernels.spatial.product import pack_overlapping
 from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, FLOAT64
-from gerund.lower.convolution import Convolution
+from gerund.lower.fuse.convolution import Convolution
 from gerund.plan.tasks import Sizes
 
 

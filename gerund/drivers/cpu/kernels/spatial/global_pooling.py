@@ -6,7 +6,7 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels.reduction import Reduction
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT_TYPES
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 _REDUCTIONS = MappingProxyType({"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"})
 OP_TYPES = frozenset(_REDUCTIONS)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, reduce
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.product import ceil_div
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode, real_bits
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.layout import lies_as, lies_channels_last
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.normalization import epsilon
-from gerund.ops.operator import dtype_of
 
 OP_TYPES = frozenset({"InstanceNormalization", "GroupNormalization"})
 

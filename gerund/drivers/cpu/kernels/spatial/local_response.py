@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu import maths
 from gerund.drivers.cpu.dsl import Val, fma
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
+from gerund.drivers.cpu.parts import maths
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode, real_bits
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.layout import lies_channels_last
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 
 OP_TYPES = frozenset({"LRN"})
 

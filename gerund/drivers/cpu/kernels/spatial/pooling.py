@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, is_modest, sliding_launch
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.layout import lies_channels_last
-from gerund.ops.operator import dtype_of
-from gerund.ops.windows import pool_window
+from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.windows import pool_window
 
 OP_TYPES = frozenset({"MaxPool", "AveragePool"})
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gerund.drivers.cpu.dsl import Pointer, Val
-from gerund.drivers.cpu.kernels.microkernel import (
+from gerund.drivers.cpu.kernels.matmul.microkernel import (
     TILE_ROWS,
     UNROLL,
     Prefetch,

@@ -7,12 +7,12 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
-from gerund.drivers.cpu.kernels.row_operands import SINGLE_OR_HALF
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
 from gerund.lower.layout import lies_as
-from gerund.ops.operator import dtype_of
+from gerund.ops.core.operator import dtype_of
 from gerund.ops.resize import Taps, blends, resize_taps
 
 OP_TYPES = frozenset({"Resize", "Upsample"})

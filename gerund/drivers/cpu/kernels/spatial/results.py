@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, computed_as
-from gerund.drivers.cpu.emitter import emit_expression
 from gerund.drivers.cpu.kernel import Ref, Shapes
-from gerund.drivers.cpu.kernels.microkernel import panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
+from gerund.drivers.cpu.parts.emitter import emit_expression
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node, Value
 from gerund.lower.expression import Expression

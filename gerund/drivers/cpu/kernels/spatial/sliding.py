@@ -8,7 +8,7 @@ from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph.dtypes import INT64
-from gerund.ops.windows import Window
+from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
 # Vectors that are summed side by side, to hide the latency of each.

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
-from gerund.drivers.cpu.kernels.microkernel import panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
     Rows,

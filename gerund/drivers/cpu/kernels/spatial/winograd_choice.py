@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
-from gerund.drivers.cpu.kernels.microkernel import TILE_ROWS, panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
@@ -24,7 +24,7 @@ from gerund.drivers.cpu.kernels.spatial.toom_cook import MOST_POINTS, Minimal
 from gerund.drivers.cpu.kernels.spatial.winograd import DEEPEST_SLAB, PLACE_WORDS, WinogradProduct
 from gerund.graph import Array, DType, Shape
 from gerund.graph.dtypes import FLOAT32, INT64
-from gerund.ops.windows import Window
+from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
 # Rounding errors multiply across the axes, so each of two gets fewer points than one alone.

@@ -1,0 +1,157 @@
+"""MatMul and Gemm in float32, float16 and bfloat16, with their epilogues."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gerund.drivers.cpu.dsl import Lanes, Val
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernels.matmul import strassen
+from gerund.drivers.cpu.kernels.matmul.blocks import MultiplyBlocks, Problem, plan_blocks
+from gerund.drivers.cpu.kernels.matmul.microkernel import (
+    TILE_ROWS,
+    RegisterTile,
+    pack_panels,
+    panel_width,
+)
+from gerund.drivers.cpu.kernels.matmul.staging import StagePanels, StageRows
+from gerund.drivers.cpu.parts.emitter import supports_expression
+from gerund.drivers.cpu.parts.row_operands import (
+    SINGLE_OR_HALF,
+    RowExpression,
+    index_map,
+    is_row_major,
+)
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import Array, DType, Node
+from gerund.graph.dtypes import FLOAT32
+from gerund.lower.forms import Product
+from gerund.ops.core.operator import dtype_of
+from gerund.plan.tasks import ALIGNMENT, Sizes
+
+OP_TYPES = frozenset({"Gemm", "MatMul"})
+
+
+@dataclass(frozen=True)
+class FloatArithmetic:
+    panels: DType
+    sums: DType = FLOAT32
+    tallest: int = TILE_ROWS
+
+    def tile(self, k: TileCode, rows: int) -> RegisterTile:
+        return RegisterTile(k, rows)
+
+    def correction(self, k: TileCode, first_buffer: Val) -> Callable[[Val, Val, Lanes], Val]:
+        return lambda sums, column, lanes: sums
+
+
+class MatMul:
+    name = "matmul"
+
+    def __init__(self, node: Node, form: Product, context: Context) -> None:
+        self._context, self._form = context, form
+        self._width = panel_width(context.machine)
+        self._branches = len(node.outputs)
+        self._inputs = len(node.inputs) // self._branches
+        left, right = dtype_of(node, 0), dtype_of(node, 1)
+        constants = [value.constant for value in node.inputs[1 :: self._inputs] if value]
+        weights = [_as_right(w, form.transpose_b) for w in constants if w is not None]
+        is_large = bool(weights) and all(map(strassen.suits, weights))
+        layout = (self._width, 2 if is_large else 1)
+        self._weights = [
+            context.pack(("panels", *layout), [w], partial(pack_panels, w, *layout))
+            for w in weights
+        ]
+        self._stage_rows = self._stage_panels = 0
+        if left != FLOAT32 or form.transpose_a:
+            self._stage_rows = context.compile(StageRows(left, FLOAT32, form.transpose_a))
+        if not self._weights:
+            self._stage_panels = context.compile(StagePanels(right, form.transpose_b))
+        self._epilogue = RowExpression.of(form.epilogue, node)
+        arithmetic = FloatArithmetic(right if self._weights else FLOAT32)
+        settings = (arithmetic, self._epilogue, 2, 2 + self._inputs)
+        self._multiply = context.compile(MultiplyBlocks(*settings))
+        self._strassen = context.compile(strassen.MultiplyByStrassen(*settings)) if is_large else 0
+
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
+        a, b, output = inputs[0], inputs[1], outputs[0]
+        assert a is not None and b is not None and output is not None
+        left = (1, *a) if len(a) == 1 else _as_matrices(a, self._form.transpose_a)
+        right = _as_matrices((*b, 1) if len(b) == 1 else b, self._form.transpose_b)
+        (rows, depth), columns = left[-2:], right[-1]
+        batch = np.broadcast_shapes(left[:-2], right[:-2]) if len(right) > 2 else left[:-2]
+        if not depth or math.prod(output) != math.prod(batch) * rows * columns:
+            return None
+        operands = self._epilogue.bind(inputs, output, columns)
+        if len(b) == 1 and self._epilogue.operands:
+            return None
+
+        phases, scratch_bytes, source = [], 0, Ref.input(0)
+        if self._stage_rows:
+            count = math.prod(left[:-1])
+            tiles, per_tile = self._context.split(count, depth)
+            integers = (rows, depth, depth, count, per_tile)
+            phases.append(Phase(self._stage_rows, tiles, (source, Ref.scratch()), integers))
+            source, scratch_bytes = Ref.scratch(), -(-count * depth * 4 // ALIGNMENT) * ALIGNMENT
+        panels = -(-columns // self._width)
+        panel_size, sources = depth * self._width, [Ref.packed(w) for w in self._weights]
+        if self._stage_panels:
+            panel_size += self._context.machine.lanes * self._width
+            count, sources = math.prod(right[:-2]) * panels, [Ref.scratch(scratch_bytes)]
+            tiles, per_tile = self._context.split(count, panel_size)
+            sizes = (depth, columns, panels, panel_size, count, per_tile)
+            phases.append(Phase(self._stage_panels, tiles, (Ref.input(1), sources[0]), sizes))
+            scratch_bytes += count * panel_size * 4
+
+        if math.prod(right[:-2]) == 1:
+            rows, batch = rows * math.prod(batch), ()
+        left_map = index_map(left[:-2], batch, rows * depth)
+        right_map = index_map(right[:-2], batch, panels * panel_size)
+        if operands is None or left_map is None or right_map is None:
+            return None
+        count = math.prod(batch)
+        problem = Problem(rows, columns, depth, panel_size, self._branches)
+        if self._strassen and strassen.pays(self._context, problem):
+            function = self._strassen
+            blocks, areas, thread_bytes = strassen.plan_strassen(self._context, problem)
+        else:
+            function, blocks = self._multiply, plan_blocks(self._context, count, problem)
+            areas, thread_bytes = [], blocks.sums_bytes(self._context)
+        buffers = [source]
+        for branch, weights in enumerate(sources):
+            own = range(branch * self._inputs, (branch + 1) * self._inputs)
+            buffers += [weights, Ref.output(branch), *map(Ref.input, own)]
+        numbers = (*problem, *blocks, *left_map, *right_map, *operands, *areas)
+        phases.append(Phase(function, count * blocks.tiles(problem), buffers, numbers))
+        return CpuLaunch(phases, scratch_bytes, thread_bytes)
+
+
+def _as_right(weights: Array, transposed: bool) -> Array:
+    if weights.ndim == 1:
+        return weights[:, None]
+    return weights.swapaxes(-1, -2) if transposed else weights
+
+
+def _as_matrices(shape: Sizes, transposed: bool) -> Sizes:
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+
+def supports(node: Node) -> bool:
+    return (
+        isinstance(node.form, Product)
+        and dtype_of(node) in SINGLE_OR_HALF
+        and supports_expression(node.form.epilogue)
+        and is_row_major(node)
+        # Cannot be packed. The shape rule refuses it.
+        and node.input(1).rank != 0
+        # The last axis of the output is then not that of the columns.
+        and not (node.input(1).rank == 1 and node.form.epilogue.operands)
+    )
+
+
+def prepare(node: Node, context: Context) -> MatMul:
+    assert isinstance(node.form, Product)
+    return MatMul(node, node.form, context)

@@ -1,0 +1,93 @@
+"""Copies matrices that arrive at run time into the arrangements that products read."""
+
+from dataclasses import dataclass
+
+from gerund.drivers.cpu.dsl import Code, Pointer, Val, transpose
+from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import DType
+from gerund.graph.dtypes import FLOAT32
+
+
+def fill_panel(
+    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val
+) -> None:
+    """From `depth` rows that lie `stride` apart. Past `columns`, the panel gets zeros."""
+    width = panel_width(k.machine)
+    starts = range(0, width, k.lanes)
+    with k.when(columns >= width):
+        for i in k.range(depth):
+            for at in starts:
+                panel.store(i * width + at, source.load(i * stride + at, k.lanes))
+    with k.otherwise():
+        for i in k.range(depth):
+            for at in starts:
+                panel.store(i * width + at, source.load(i * stride + at, k.first(columns - at)))
+
+
+def fill_panel_transposed(
+    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val
+) -> None:
+    """From `columns` rows that lie `stride` apart. Past those, the panel repeats the last.
+
+    Up to a vector's lanes of rows past `depth` are overwritten.
+    """
+    width = panel_width(k.machine)
+    for first in k.range(0, width, k.lanes):
+        rows = [source + (first + lane).at_most(columns - 1) * stride for lane in range(k.lanes)]
+        for i, lanes in k.vectors(0, depth):
+            for offset, vector in enumerate(transpose([row.load(i, lanes) for row in rows])):
+                panel.store((i + offset) * width + first, vector)
+
+
+@dataclass(frozen=True)
+class StagePanels:
+    """Each tile fills one float32 panel of a batch of right operands."""
+
+    dtype: DType
+    transposed: bool
+
+    def emit(self, k: TileCode) -> None:
+        matrices, staged = k.pointer(self.dtype), k.pointer(FLOAT32)
+        depth, columns, panels, panel_size, count, per_tile = k.integers(6)
+        width = panel_width(k.machine)
+        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
+            batch, panel = divmod(position, panels)
+            matrix, first = matrices + batch * depth * columns, panel * width
+            target, left = staged + position * panel_size, columns - first
+            if self.transposed:
+                fill_panel_transposed(k, target, matrix + first * depth, depth, depth, left)
+            else:
+                fill_panel(k, target, matrix + first, columns, depth, left)
+
+
+@dataclass(frozen=True)
+class StageRows:
+    """Copies left operands into rows of another type and length, padded with zeros."""
+
+    source: DType
+    target: DType
+    transposed: bool = False
+    # Added to integers, to change their signedness.
+    shift: int = 0
+
+    def emit(self, k: TileCode) -> None:
+        matrices, staged = k.pointer(self.source), k.pointer(self.target)
+        rows, depth, padded, count, per_tile = k.integers(5)
+
+        def convert(value: Val) -> Val:
+            return value if value.is_float else value.to(self.target) + self.shift
+
+        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
+            target = staged + position * padded
+            if self.transposed:
+                batch, row = divmod(position, rows)
+                column = matrices + (batch * rows * depth + row)
+                for i in k.range(depth):
+                    target[i] = convert(column[i * rows])
+            else:
+                source = matrices + position * depth
+                for i, lanes in k.vectors(0, depth, k.lanes * 4 // self.target.itemsize):
+                    target.store(i, convert(source.load(i, lanes)), lanes)
+            for i in k.range(depth, padded):
+                target[i] = 0

@@ -1,0 +1,1 @@
+"""What kernels are built from: loops over tensors, expressions and elementary functions."""

@@ -1,0 +1,1 @@
+"""What operators are made with, and what finds and applies them. No operator is defined here."""
