@@ -20,7 +20,7 @@ test: $(VENVS)/test/ready ## Run the tests
 	@$(VENVS)/test/bin/python $(BYTECODE)
 	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-models: $(VENVS)/models/ready ## Export the large models and check them against ONNX Runtime
+test-models: $(VENVS)/models/ready $(VENVS)/optimum/ready ## Export the large models and check them against ONNX Runtime
 	@$(VENVS)/models/bin/python $(BYTECODE)
 	$(VENVS)/models/bin/python -m benchmarks.models
 	$(VENVS)/models/bin/python -m pytest -m models $(ARGS)
@@ -28,7 +28,7 @@ test-models: $(VENVS)/models/ready ## Export the large models and check them aga
 test-gpu: $(VENVS)/gpu/ready ## On an NVIDIA GPU: test the cuda device and time it beside PyTorch
 	$(VENVS)/gpu/bin/python -m tests.cuda.checks --sanitizer $(SANITIZER) $(ARGS)
 
-bench: $(VENVS)/models/ready ## Time Gerund beside ONNX Runtime and OpenVINO
+bench: $(VENVS)/models/ready $(VENVS)/optimum/ready ## Time Gerund beside ONNX Runtime and OpenVINO
 	@$(VENVS)/models/bin/python $(BYTECODE)
 	$(VENVS)/models/bin/python -m benchmarks.models
 	$(VENVS)/models/bin/python -m benchmarks $(ARGS)

@@ -1,7 +1,9 @@
 """Where each model comes from. Nothing is stored in the checkout."""
 
 import os
+import tempfile
 from pathlib import Path
+from pkgutil import resolve_name
 
 from huggingface_hub import hf_hub_download
 
@@ -10,24 +12,45 @@ DOWNLOADED = {
     "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
-# No kernel was tuned on the last two; they show whether the gains are general.
-EXPORTED = ("resnet50", "distilgpt2", "distilgpt2-past", "dinov2-small", "whisper-tiny-encoder")
-MODELS = (*DOWNLOADED, *EXPORTED)
+# Each recipe is a function of this package that takes the name and the path to write. It is
+# imported only when it is needed, since its tools are not in every environment.
+FILES = {
+    "resnet50": "export:export",
+    "distilgpt2": "export:export",
+    "distilgpt2-past": "export:export",
+    # No kernel was tuned on these two; they show whether the gains are general.
+    "dinov2-small": "export:export",
+    "whisper-tiny-encoder": "export:export",
+    "lstm": "export:export_lstm",
+    "minilm-optimized": "rewritten:optimize",
+    "minilm-optimized-fp16": "rewritten:optimize",
+    "resnet50-qdq": "rewritten:quantize",
+}
+FOLDERS = {
+    "smollm2-int4": "folders:build_smollm2",
+    "smollm2-fp32": "folders:build_smollm2",
+    "distilgpt2-optimum": "folders:export_with_optimum",
+    "whisper-tiny": "folders:export_with_optimum",
+    "minilm-sentence": "folders:fetch_sentence_transformer",
+    "tiny-transformers": "folders:export_tiny_transformers",
+}
+MODELS = (*DOWNLOADED, *FILES, *FOLDERS)
 
 
 def model_path(name: str) -> Path:
-    """The model's ONNX file, fetched or exported first if need be. Exporting needs PyTorch."""
+    """The model's ONNX file or its folder, fetched or made first if need be."""
     if name in DOWNLOADED:
         return Path(hf_hub_download(*DOWNLOADED[name]))
-    if name not in EXPORTED:
+    if name not in MODELS:
         raise ValueError(f"unknown model {name!r}: choose from {', '.join(MODELS)}")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "gerund-models" / f"{name}.onnx"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gerund-models"
+    path = cache / (name if name in FOLDERS else f"{name}.onnx")
     if not path.exists():
-        from benchmarks.models.export import export
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}.part")
-        export(name, unfinished)
-        unfinished.replace(path)
+        recipe = resolve_name(f"{__package__}.{(FILES | FOLDERS)[name]}")
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".part", dir=cache) as unfinished:
+            recipe(name, Path(unfinished, path.name))
+            # Another process may have made it meanwhile.
+            if not path.exists():
+                Path(unfinished, path.name).replace(path)
     return path

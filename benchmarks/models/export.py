@@ -64,3 +64,18 @@ def export(name: str, path: Path) -> None:
         opset_version=17,
         dynamo=False,
     )
+
+
+def export_lstm(name: str, path: Path) -> None:
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(128, 256, num_layers=2, bidirectional=True, batch_first=True)
+    torch.onnx.export(
+        _Call(lstm, lambda m, x: m(x)[0]).eval(),
+        (torch.from_numpy(sample_inputs(name, length=5)["features"]),),
+        str(path),
+        input_names=["features"],
+        output_names=["hidden"],
+        dynamic_axes={"features": TOKENS, "hidden": TOKENS},
+        opset_version=17,
+        dynamo=False,
+    )

@@ -15,7 +15,9 @@ def sample_inputs(
 ) -> dict[str, np.ndarray]:
     """`length` counts tokens or phonemes, and `past` the tokens in a decoder's cache."""
     rng = np.random.default_rng(seed)
-    if name in ("resnet50", "dinov2-small"):
+    if name == "lstm":
+        return {"features": rng.standard_normal((batch, length, 128), np.float32)}
+    if name.startswith(("resnet50", "dinov2")):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     if name == "whisper-tiny-encoder":
         return {"input_features": rng.standard_normal((batch, 80, 3000), np.float32) / 2}
