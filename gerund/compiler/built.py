@@ -45,7 +45,7 @@ def adopt_graph(built: Graph, *, reference: bool) -> Graph:
 
 
 def _is_ours(node: Node) -> bool:
-    return is_control_flow(node) or (not node.domain and node.op_type in OPERATORS)
+    return is_control_flow(node) or (node.domain, node.op_type) in OPERATORS
 
 
 def _import_node(rewriter: Rewriter, node: Node, reference: bool) -> None:

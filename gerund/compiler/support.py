@@ -14,9 +14,11 @@ _CONTAINER_OPERATORS = ("Sequence", "Optional")
 
 
 def is_built_in(op_type: str, domain: str) -> bool:
-    """Whether Gerund implements this ONNX operator itself."""
-    known = op_type in OPERATORS or op_type in CONTROL_FLOW or op_type == "Constant"
-    return known and not domain and defs.has(op_type)
+    """Whether Gerund implements this operator of ONNX files itself."""
+    if domain:
+        return (domain, op_type) in OPERATORS
+    known = ("", op_type) in OPERATORS or op_type in CONTROL_FLOW or op_type == "Constant"
+    return known and defs.has(op_type)
 
 
 def is_supported(

@@ -83,10 +83,18 @@ def _load_onnx() -> list[Signature]:
     return [Signature(**row) for row in rows]
 
 
-def _own(op_type: str, inputs: list[Formal], attributes: dict[str, str]) -> Signature:
-    counts = (sum(not formal.optional for formal in inputs), len(inputs))
-    required = list(attributes) if op_type == "Variable" else []
-    return Signature(1, ("", op_type), counts, (1, 1), inputs, attributes, required)
+def _own(
+    op_type: str,
+    inputs: list[Formal],
+    attributes: dict[str, str],
+    *,
+    domain: str = "",
+    outputs: tuple[int, int] = (1, 1),
+    required: Sequence[str] = (),
+) -> Signature:
+    least = max((place for place, formal in enumerate(inputs, 1) if not formal.optional), default=0)
+    counts = (least, len(inputs))
+    return Signature(1, (domain, op_type), counts, outputs, inputs, attributes, required)
 
 
 _COLLECTIVE_ATTRIBUTES = MappingProxyType(
@@ -94,9 +102,14 @@ _COLLECTIVE_ATTRIBUTES = MappingProxyType(
     | {"secondary_streams": "int", "reduction": "string", "private_def": "tensor"}
 )
 
-# What the graph builder has beyond ONNX.
+# The operators that the `onnx` package has no schema for.
 _OWN = (
-    _own("Variable", [], {"variable": "string", "initial": "tensor"}),
+    _own(
+        "Variable",
+        [],
+        {"variable": "string", "initial": "tensor"},
+        required=["variable", "initial"],
+    ),
     _own("Assign", [Formal("variable", "T"), Formal("value", "T")], {}),
     _own(
         "AllGather", [Formal("input"), Formal("parts", optional=True)], dict(_COLLECTIVE_ATTRIBUTES)

@@ -85,7 +85,7 @@ def test_local_functions_are_inlined_with_their_attributes():
 
 
 def test_an_operator_is_expanded_through_its_function_body(monkeypatch):
-    monkeypatch.setattr("gerund.compiler.support.OPERATORS", OPERATORS.keys() - {"Softsign"})
+    monkeypatch.setattr("gerund.compiler.support.OPERATORS", OPERATORS.keys() - {("", "Softsign")})
     model = parse("g (float[3] x) => (float[3] y) { y = Softsign(x) }")
     source = assert_matches_onnxruntime(model, X).source
     assert "Div" in types(source)

@@ -85,7 +85,13 @@ def _kind(schema):
     if not domain and (name == "Constant" or name in CONTROL_FLOW):
         return "built in"
     if is_built_in(name, domain):
-        return "view" if OPERATORS[name].view else "native" if name in NATIVE_OP_TYPES else "numpy"
+        return (
+            "view"
+            if OPERATORS[domain, name].view
+            else "native"
+            if name in NATIVE_OP_TYPES
+            else "numpy"
+        )
     supported = is_supported(name, domain, schema.since_version, schema, reference=True)
     if not supported or _needs_refused_types(schema):
         return "refused"

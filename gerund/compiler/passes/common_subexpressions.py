@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gerund.compiler.passes.matching import is_pure, kind
+from gerund.compiler.passes.matching import is_pure
 from gerund.graph import Node, Value
 from gerund.graph.pass_driver import Pass, Rule
 from gerund.graph.rewriter import Rewriter
+from gerund.ops import effective_type
 
 # Larger constants are the same only if they are one value.
 _LARGEST_COMPARED_BYTES = 1024
@@ -22,7 +23,8 @@ def _start(rewriter: Rewriter) -> Rule:
             return False
         # Reads of a variable on either side of an Assign differ in their control inputs.
         key = (
-            kind(node),
+            node.domain,
+            effective_type(node),
             node.opset,
             tuple(map(_input_key, node.inputs)),
             tuple(value is None for value in node.outputs),

@@ -102,6 +102,8 @@ class Operator:
     effect: bool = False
     # Without a rule the operator is never cut, and a model that uses it is never batched.
     cut: CutRule | None = None
+    # Such as "com.microsoft". Empty for ONNX's own operators and those of the graph builder.
+    domain: str = ""
 
     @property
     def pure(self) -> bool:

@@ -65,7 +65,9 @@ _FAMILIES = (
     warping,
 )
 
-OPERATORS = MappingProxyType({op.name: op for family in _FAMILIES for op in family.OPERATORS})
+OPERATORS = MappingProxyType(
+    {(op.domain, op.name): op for family in _FAMILIES for op in family.OPERATORS}
+)
 
 
 def effective_type(node: Node) -> str:
@@ -79,4 +81,4 @@ def effective_type(node: Node) -> str:
 
 def find_operator(node: Node) -> Operator | None:
     """None for fused nodes, control flow and what only `onnx.reference` can run."""
-    return None if node.domain else OPERATORS.get(effective_type(node))
+    return OPERATORS.get((node.domain, effective_type(node)))
