@@ -72,9 +72,14 @@ class AsyncClient(BaseClient):
         return await self._run(self._endpoint.ask("status", timeout))
 
     async def inspect(
-        self, name: str, *, plan: bool = False, shapes: loading.Shapes | None = None
+        self,
+        name: str,
+        *,
+        plan: bool = False,
+        shapes: loading.Shapes | None = None,
+        timeout: float | None = None,
     ) -> Fields:
-        return await self._run(self._inspect(name, plan, shapes))
+        return await self._run(self._inspect(name, plan, shapes, timeout))
 
     def subscribe(self, name: str, **selection: Any) -> AsyncSubscription:
         """Use it in `async with`, or await it."""

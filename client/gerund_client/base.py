@@ -38,11 +38,15 @@ class BaseClient:
         return ModelInfo.from_wire(result["model"])
 
     def _inspect(
-        self, name: str, plan: bool, shapes: Mapping[str, Iterable[int]] | None
+        self,
+        name: str,
+        plan: bool,
+        shapes: Mapping[str, Iterable[int]] | None,
+        timeout: float | None,
     ) -> Steps[Fields]:
         sizes = {key: [int(size) for size in shape] for key, shape in (shapes or {}).items()}
         check_keys("shapes", sizes)
-        return self._endpoint.ask("inspect", model=name, plan=plan, shapes=sizes)
+        return self._endpoint.ask("inspect", timeout, model=name, plan=plan, shapes=sizes)
 
     def _close(self) -> None:
         self._endpoint.close()

@@ -58,6 +58,9 @@ class BlockingRunner:
                 connection.read()
             finally:
                 self._stop_reading(connection)
+            # Replies to others, or one that trickles in, keep the socket readable.
+            if time.monotonic() >= deadline:
+                return connection.take(call_id)
 
     def _send(self, connection: Connection, deadline: float) -> bool:
         """Reads meanwhile: the daemon takes no more from a client that leaves replies unread."""

@@ -86,10 +86,15 @@ class Client(BaseClient):
         return self._run(self._endpoint.ask("status", timeout))
 
     def inspect(
-        self, name: str, *, plan: bool = False, shapes: loading.Shapes | None = None
+        self,
+        name: str,
+        *,
+        plan: bool = False,
+        shapes: loading.Shapes | None = None,
+        timeout: float | None = None,
     ) -> Fields:
         """The model's kernels, and with `plan` its tasks for `shapes` or the latest request."""
-        return self._run(self._inspect(name, plan, shapes))
+        return self._run(self._inspect(name, plan, shapes, timeout))
 
     def subscribe(self, name: str, **selection: Any) -> Subscription:
         """Stream the model's tensors or statistics. `selection` has the fields of `Selection`."""

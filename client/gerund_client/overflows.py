@@ -12,7 +12,7 @@ def groups(endpoint: Endpoint, name: str, clear: bool) -> Steps[list[OverflowGro
 def report(endpoint: Endpoint, report_id: str) -> Steps[OverflowReport]:
     stream = Streamed(endpoint.path, {"op": "overflow_report", "report": report_id})
     try:
-        frame = yield from stream.get(None)
+        frame = yield from stream.get()
     finally:
         stream.close()
     assert frame

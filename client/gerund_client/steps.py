@@ -32,6 +32,14 @@ Step: TypeAlias = Receive | Callable[[], object]
 Steps: TypeAlias = Generator[Step, Any, T]
 
 
+def seconds_to_wait(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if math.isnan(timeout):
+        raise GerundError(Code.INVALID_ARGUMENT, "timeout must be a number of seconds, not nan")
+    return max(timeout, 0)
+
+
 class Endpoint:
     """A daemon's address and the connection to it, made again whenever it is lost."""
 
@@ -77,13 +85,15 @@ class Endpoint:
         finally:
             connection.finish(call_id, answered=answered)
         if frame is None:
-            raise GerundError(Code.DEADLINE_EXCEEDED, "gerundd did not answer within the time-out")
+            raise GerundError(
+                Code.DEADLINE_EXCEEDED,
+                f"gerundd at {connection.path} did not answer within the time-out",
+            )
         result_of(frame.header)
         return frame
 
     def ask(self, op: str, timeout: float | None = None, **fields: object) -> Steps[Fields]:
-        wait = math.inf if timeout is None else timeout
-        frame = yield from self.call({"op": op, **fields}, timeout=wait)
+        frame = yield from self.call({"op": op, **fields}, timeout=seconds_to_wait(timeout))
         return result_of(frame.header)
 
     def close(self) -> None:
@@ -99,9 +109,8 @@ class Streamed:
         self._connection = Connection(path)
         self._call_id, _ = self._connection.open(request)
 
-    def get(self, timeout: float | None) -> Steps[Frame | None]:
-        wait = math.inf if timeout is None else timeout
-        frame: Frame | None = yield Receive(self._connection, self._call_id, wait)
+    def get(self, timeout: float = math.inf) -> Steps[Frame | None]:
+        frame: Frame | None = yield Receive(self._connection, self._call_id, timeout)
         if frame and "item" not in frame.header:
             self.close()
             result_of(frame.header)

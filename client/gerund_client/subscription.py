@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from collections.abc import Generator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gerund.wire.records import Payload, Record, unpack_records
 from gerund.wire.selection import Selection
 from gerund_client.blocking import BlockingRunner
-from gerund_client.steps import Steps, Streamed
+from gerund_client.steps import Steps, Streamed, seconds_to_wait
 
 if TYPE_CHECKING:
     from gerund_client.trio_runner import TrioRunner
@@ -25,7 +26,7 @@ class _Feed:
         self._request = {"op": "subscribe", "model": model, **selection.to_wire()}
         self._stream: Streamed | None = None
         self._records: deque[Record] = deque()
-        self._ended = False
+        self._live = self._ended = False
 
     @property
     def finished(self) -> bool:
@@ -38,23 +39,23 @@ class _Feed:
         if self._stream:
             self._stream.close()
 
-    def _open(self) -> Steps[None]:
-        if self._stream is None:
-            self._stream = Streamed(self._path, self._request)
+    def _open(self, timeout: float = math.inf) -> Steps[None]:
+        if not (self._live or self._ended):
+            self._stream = self._stream or Streamed(self._path, self._request)
             try:
-                yield from self._stream.get(None)
+                self._live = (yield from self._stream.get(timeout)) is not None
             except BaseException:
                 self.close()
                 raise
 
     def _get(self, timeout: float | None) -> Steps[Record | None]:
-        yield from self._open()
-        assert self._stream
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not (self._records or self._ended):
-            left = None if deadline is None else max(0, deadline - time.monotonic())
+        wait = seconds_to_wait(timeout)
+        deadline = time.monotonic() + wait
+        yield from self._open(wait)
+        while self._live and not (self._records or self._ended):
+            assert self._stream
             try:
-                frame = yield from self._stream.get(left)
+                frame = yield from self._stream.get(max(0, deadline - time.monotonic()))
             except Exception:
                 self.close()
                 raise

@@ -1,5 +1,6 @@
 """What the commands need to know about a model in the daemon."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,9 +18,15 @@ def _specs(descriptions: Iterable[Mapping[str, Any]]) -> list[TensorSpec]:
     ]
 
 
-def input_specs(client: Client, name: str) -> list[TensorSpec]:
-    for model in client.list(timeout=ANSWER_SECONDS):
+def time_left(timeout: float | None, spent: float) -> float | None:
+    return None if timeout is None else max(timeout - spent, 0)
+
+
+def input_specs(client: Client, name: str, timeout: float | None = None) -> list[TensorSpec]:
+    started = time.monotonic()
+    for model in client.list(timeout=timeout or ANSWER_SECONDS):
         if model.name == name and model.state == "ready":
             return _specs(model.inputs)
     # This waits for a model that is starting, and otherwise says why there is none.
-    return _specs(client.inspect(name)["model"]["inputs"])
+    found = client.inspect(name, timeout=time_left(timeout, time.monotonic() - started))
+    return _specs(found["model"]["inputs"])

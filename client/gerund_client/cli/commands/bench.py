@@ -73,7 +73,7 @@ def main(
         clients = [stack.enter_context(app.connect()) for _ in range(concurrency)]
         if not (sources.singles or sources.bundles):
             sources = replace(sources, random=True)
-        inputs = sources.read(input_specs(clients[0], name))
+        inputs = sources.read(input_specs(clients[0], name, timeout))
         senders = [
             partial(client.infer, name, inputs, outputs=list(only) or None, timeout=timeout)
             for client in clients

@@ -10,7 +10,7 @@ from gerund_client.cli.app import App, command
 from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.outputs import output_option, report_outputs, select_option
 from gerund_client.cli.parameters import model_argument, timeout_option
-from gerund_client.cli.served import input_specs
+from gerund_client.cli.served import input_specs, time_left
 
 
 @command
@@ -31,7 +31,10 @@ def main(
 ) -> None:
     """Run the loaded model NAME once, and show or save its outputs."""
     with app.connect() as client, app.working(f"Running {name}"):
-        inputs = sources.read(input_specs(client, name))
+        started = time.perf_counter()
+        specs = input_specs(client, name, timeout)
+        timeout = time_left(timeout, time.perf_counter() - started)
+        inputs = sources.read(specs)
         started = time.perf_counter()
         outputs = client.infer(
             name, inputs, outputs=list(only) or None, timeout=timeout, request_id=request_id

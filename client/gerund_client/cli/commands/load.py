@@ -9,7 +9,7 @@ import click
 
 from gerund.errors import Code, GerundError
 from gerund_client import Client, ModelOptions
-from gerund_client.cli.app import App, command
+from gerund_client.cli.app import ANSWER_SECONDS, App, command
 from gerund_client.cli.parameters import (
     FILE,
     SECONDS,
@@ -120,7 +120,7 @@ def _when_up(app: App) -> Client:
         # A new one each time, because which socket is the default depends on which exists.
         client = app.connect()
         try:
-            client.list()
+            client.list(timeout=ANSWER_SECONDS)
         except GerundError as error:
             client.close()
             if error.code != Code.UNAVAILABLE or time.monotonic() > deadline:
