@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from gerund.drivers.cuda.nvrtc import Nvrtc
@@ -82,3 +83,16 @@ def test_a_sticky_fault_restarts_that_worker_alone(folder, tmp_path):
         assert client.infer("hit", feed)["y0"].tobytes() == wanted
         assert {m.name: m.restarts for m in client.list()} == {"hit": 1, "spared": 0}
         wait_until(lambda: "CUDA_ERROR_ILLEGAL_ADDRESS" in daemon.log())
+
+
+def test_a_product_goes_on_with_the_next_algorithm_when_one_is_refused(folder, tmp_path):
+    weights = sample((5, 7), seed=1)
+    graph, feed = graph_of(lambda b, x: b.op("MatMul", x, weights), sample((3, 5)))
+    env = simulation.environment(folder) | {"SIMULATED_REFUSED_ALGORITHMS": "3"}
+    with Daemon(env=env) as daemon, daemon.client() as client:
+        client.load(save(graph, tmp_path / "net"), "net", device="cuda")
+        # The plain run, the capture and a replay.
+        for _ in range(3):
+            np.testing.assert_allclose(client.infer("net", feed)["y0"], feed["x0"] @ weights, 1e-5)
+        (segment,) = client.inspect("net", plan=True)["plan"]["segments"]
+        assert "host" not in {task["kind"] for task in segment["tasks"]}

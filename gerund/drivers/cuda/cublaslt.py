@@ -12,6 +12,8 @@ from gerund.graph import DType
 from gerund.graph.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 _MOST_WORKSPACE = 32 << 20
+# The heuristic may offer an algorithm that the product then refuses, so others stand by.
+_MOST_ALGORITHMS = 4
 
 
 class Lt(IntEnum):
@@ -114,14 +116,16 @@ class Multiplication:
             # The heuristic reads only this pointer's alignment.
             self._ask(Lt.CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(alignment))
         self._layouts = [self._layout(each, count) for each in (right, left, result)]
-        self._choice, found = HeuristicResult(), c_int()
+        offers, found = (HeuristicResult * _MOST_ALGORITHMS)(), c_int()
         library.call(
             "MatmulAlgoGetHeuristic", library.handle, self._operation, *self._layouts,
-            self._layouts[2], self._preference(alignment), 1, byref(self._choice), byref(found),
+            self._layouts[2], self._preference(alignment), len(offers), offers, byref(found),
         )  # fmt: skip
-        if not found.value or self._choice.state:
+        self._choices = [offer for offer in offers[: found.value] if not offer.state]
+        if not self._choices:
             raise Unfit("cuBLASLt has no algorithm for this product")
-        self.workspace_bytes: int = self._choice.workspaceSize + WORKSPACE_ALIGNMENT
+        largest: int = max(choice.workspaceSize for choice in self._choices)
+        self.workspace_bytes = largest + WORKSPACE_ALIGNMENT
 
     def enqueue(
         self, stream: Handle, workspace: int, left: int, right: int, result: int, bias: int = 0
@@ -129,11 +133,19 @@ class Multiplication:
         if bias:
             self._ask(Lt.CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(bias))
         a, b, d = self._layouts
-        self._library.call(
-            "Matmul", self._library.handle, self._operation, byref(c_float(1)), right, a, left, b,
-            byref(c_float(0)), result, d, result, d, byref(self._choice.algo),
-            aligned_workspace(workspace), self._choice.workspaceSize, int(stream),
-        )  # fmt: skip
+        while True:
+            choice = self._choices[0]
+            try:
+                return self._library.call(
+                    "Matmul", self._library.handle, self._operation, byref(c_float(1)), right, a,
+                    left, b, byref(c_float(0)), result, d, result, d, byref(choice.algo),
+                    aligned_workspace(workspace), choice.workspaceSize, int(stream),
+                )  # fmt: skip
+            except Unfit:
+                if len(self._choices) == 1:
+                    raise
+                # For good, so that every later run sums in the same order.
+                del self._choices[0]
 
     def _layout(self, matrices: Matrices, count: int) -> c_void_p:
         sizes = matrices.columns, matrices.rows, matrices.columns

@@ -1,5 +1,6 @@
 // Stands in for cuBLASLt: D = alpha op(A) op(B) + bias, column-major, from the descriptors alone.
 // The numbers are those of cublasLt.h.
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -19,7 +20,7 @@ struct Layout {
   }
 };
 struct Preference { uint64_t workspace; uint32_t reductions, alignment[4] = {256, 256, 256, 256}; };
-struct Result { uint64_t algorithm[8]; size_t workspace; int state; };
+struct Result { uint64_t algorithm[8]; size_t workspace; int state, rest[5]; };
 
 template <class T> int set(T& field, const void* value, size_t size) {
   return size == sizeof field ? memcpy(&field, value, size), SUCCESS : INVALID_VALUE;
@@ -77,13 +78,17 @@ int cublasLtMatmulPreferenceSetAttribute(Preference* p, int attribute, const voi
   return attribute >= 5 && attribute <= 8 ? set(p->alignment[attribute - 5], value, size) : INVALID_VALUE;
 }
 
-// The algorithm needs all the alignment that it was promised.
+// The algorithm needs all the alignment that it was promised. Before it come those that a test
+// wants refused at run time, which need no alignment and no workspace.
 int cublasLtMatmulAlgoGetHeuristic(void*, Operation* o, Layout* a, Layout* b, Layout*, Layout* d,
-                                   Preference* p, int, Result* result, int* found) {
+                                   Preference* p, int wanted, Result* results, int* found) {
   if (!has_context()) return NOT_INITIALIZED;
   if (!agree(o, a, b, d) || p->workspace < WORKSPACE) return INVALID_VALUE;
-  *result = {{p->alignment[0], p->alignment[1], p->alignment[3]}, WORKSPACE, SUCCESS};
-  return *found = 1, SUCCESS;
+  const char* refused = getenv("SIMULATED_REFUSED_ALGORITHMS");
+  for (*found = 0; refused && *found < atoi(refused) && *found < wanted;) results[(*found)++] = {};
+  if (*found < wanted)
+    results[(*found)++] = {{p->alignment[0], p->alignment[1], p->alignment[3]}, WORKSPACE, SUCCESS};
+  return SUCCESS;
 }
 
 int cublasLtMatmul(void*, Operation* op, const float* alpha, const void* A, Layout* la, const void* B,
@@ -92,7 +97,7 @@ int cublasLtMatmul(void*, Operation* op, const float* alpha, const void* A, Layo
   const Operation o = *op;
   const Layout a = *la, b = *lb, d = *ld;
   const bool has_bias = o.epilogue == 4;
-  if (*alpha != 1 || *beta != 0 || (!has_bias && o.epilogue != 1)) return NOT_SUPPORTED;
+  if (!algorithm[0] || *alpha != 1 || *beta != 0 || (!has_bias && o.epilogue != 1)) return NOT_SUPPORTED;
   if (!agree(op, la, lb, ld) || !a.fits(A, algorithm[0]) || !b.fits(B, algorithm[1]) ||
       !d.fits(D, algorithm[2]) || (has_bias && !is_on_device(o.bias, d.rows * size_of(d.type))) ||
       workspace_bytes < WORKSPACE || !is_on_device(workspace, workspace_bytes) || (uint64_t)workspace % 256)
