@@ -84,6 +84,7 @@ def test_the_hardening_leaves_what_workers_need(unit):
     assert {"mprotect", "memfd_create", "sched_setaffinity", "sched_getaffinity"} <= allowed
     assert {"mbind", "prlimit64", "prctl", "fallocate", "flock", "pidfd_open", "sendmsg"} <= allowed
     assert not {"ptrace", "mount", "setuid"} & allowed
+    assert "AF_NETLINK" in values(unit, "RestrictAddressFamilies")[0].split()
     for key in ("MemoryDenyWriteExecute", "PrivateUsers", "ProcSubset", "PrivateNetwork"):
         assert values(unit, key) == []
     assert (values(unit, "KillMode"), values(unit, "OOMPolicy")) == (["mixed"], ["continue"])
