@@ -45,10 +45,9 @@ class Program(Protocol):
         self,
         slots: Sequence[Array],
         seed: int,
-        span: range | None = None,
         seconds: Array | None = None,
     ) -> Sequence[int]:
-        """Run the tasks, or those in `span`, and return the positions where the guard tripped.
+        """Run the tasks and return the positions where the guard tripped.
 
         `slots` are dense arrays for the buffers that are bound at launch, and `seed` feeds random
         operators. If given, the float64 array `seconds[position]` gets each task's start and end

@@ -73,15 +73,6 @@ def test_slots_bind_at_launch_and_the_arena_may_move(driver):
         driver.reserve(scale << 22)
 
 
-def test_spans_add_up_to_a_launch(driver):
-    program, y = chain(driver), np.zeros_like(X)
-    for span in (range(1), range(1, 1), range(1, 5)):
-        program.launch([X, y], 0, span)
-    assert not y.any()
-    program.launch([X, y], 0, range(5, 6))
-    np.testing.assert_array_equal(y, abs(2 * X + 1))
-
-
 def test_tasks_are_timed_in_order_on_the_monotonic_clock(driver):
     program, seconds = chain(driver), np.zeros((6, 2))
     before = time.monotonic()

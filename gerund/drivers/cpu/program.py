@@ -43,11 +43,9 @@ class CpuProgram:
         self,
         slots: Sequence[Array],
         seed: int,
-        span: range | None = None,
         seconds: Array | None = None,
     ) -> Sequence[int]:
-        count = len(self._handlers)
-        start, stop = (0, count) if span is None else (span.start, min(span.stop, count))
+        start, stop = 0, len(self._handlers)
         if seconds is not None:
             assert seconds.dtype == FLOAT64 and seconds.flags.c_contiguous
             assert seconds.shape[0] >= stop and seconds.shape[1:] == (2,)
@@ -57,10 +55,9 @@ class CpuProgram:
             bases = array("Q", [0, self._device.arena_address, *map(address_of, slots)])
             tripped: list[int] = []
             for position in self._on_host:
-                if start <= position < stop:
-                    tripped += self._replay(start, position, bases, seconds)
-                    tripped += self._run_on_host(position, slots, seed, seconds)
-                    start = position + 1
+                tripped += self._replay(start, position, bases, seconds)
+                tripped += self._run_on_host(position, slots, seed, seconds)
+                start = position + 1
             return tripped + self._replay(start, stop, bases, seconds)
 
     def release(self) -> None:

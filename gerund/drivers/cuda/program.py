@@ -21,14 +21,13 @@ class CudaProgram:
         self._device, self._mirror = device, Mirror(tasks)
         with device.entered():
             self._handlers = distribute_tasks(tasks, handler_factory(device, self._mirror))
-        self._stages = self._split(range(len(tasks)))
+        self._stages = self._split()
         self._released = False
 
     def launch(
         self,
         slots: Sequence[Array],
         seed: int,
-        span: range | None = None,
         seconds: Array | None = None,
     ) -> Sequence[int]:
         device, tripped = self._device, []
@@ -39,8 +38,7 @@ class CudaProgram:
             device.arena.require(device.arena_bytes)
             device.mirror.require(self._mirror.size)
             device.staging.require(self._mirror.size)
-            # The pieces of a span run once, so they are never captured.
-            for position, stage in self._stages if span is None else self._split(span):
+            for position, stage in self._stages:
                 if isinstance(stage, Piece):
                     tripped += stage.run(slots, seconds)
                     continue
@@ -62,10 +60,10 @@ class CudaProgram:
                         stage.release()
                     release_tasks(handlers)
 
-    def _split(self, span: range) -> list[tuple[int, Piece | HostHandler]]:
+    def _split(self) -> list[tuple[int, Piece | HostHandler]]:
         """Each stage, after the position where it starts."""
         stages: list[tuple[int, Piece | HostHandler]] = []
-        chosen = enumerate(self._handlers[span.start : span.stop], span.start)
+        chosen = enumerate(self._handlers)
         for on_host, group in groupby(chosen, lambda pair: isinstance(pair[1], HostHandler)):
             members = list(group)
             if on_host:

@@ -48,22 +48,17 @@ class EmulatorProgram:
     def __init__(self, driver: EmulatorDriver, tasks: Sequence[Task]) -> None:
         self._driver = driver
         self._handlers = distribute_tasks(tasks, driver.handlers)
-        self._checker = AccessChecker()
 
     def launch(
         self,
         slots: Sequence[Array],
         seed: int,
-        span: range | None = None,
         seconds: Array | None = None,
     ) -> Sequence[int]:
-        span = range(len(self._handlers)) if span is None else span
-        if span.start == 0:
-            self._checker = AccessChecker()
-        run = Run(self._driver.arena, slots, seed, self._driver.guard, self._checker, [])
+        run = Run(self._driver.arena, slots, seed, self._driver.guard, AccessChecker(), [])
         queues: dict[int, deque[int]] = {}
-        for position in span:
-            queues.setdefault(self._handlers[position].task.stream, deque()).append(position)
+        for position, handler in enumerate(self._handlers):
+            queues.setdefault(handler.task.stream, deque()).append(position)
         order = random.Random(seed)
         while waiting := [queue for queue in queues.values() if queue]:
             ready = [queue for queue in waiting if not self._handlers[queue[0]].waits_for(run)]

@@ -116,7 +116,7 @@ class Frame:
         sums = [np.empty(6 + bins) for _, bins in program.measured]
         seconds = np.zeros((program.length, 2)) if needs.timing else None
         tripped = program.launch(
-            [*slots, *sums, *self._make_room(program, plan)], self.run.seed, None, seconds
+            [*slots, *sums, *self._make_room(program, plan)], self.run.seed, seconds
         )
         for values, row in zip(program.measured.values(), sums, strict=True):
             stats = from_sums(row.tolist(), math.prod(plan.buffers[values[0]].shape))

@@ -95,12 +95,11 @@ class TappedProgram:
         self,
         slots: Sequence[Array],
         seed: int,
-        span: range | None = None,
         seconds: Array | None = None,
     ) -> Sequence[int]:
         """The positions that it returns or raises are the plan's."""
         try:
-            tripped = self._program.launch(slots, seed, span, seconds)
+            tripped = self._program.launch(slots, seed, seconds)
         except TaskFault as fault:
             raise TaskFault(fault.code, fault.message, self._origins[fault.position]) from fault
         return [self._origins[position] for position in tripped]
