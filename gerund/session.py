@@ -16,7 +16,7 @@ from gerund.graph import Array, Graph
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.loading import load_model
 from gerund.runtime.model import LoadedModel
-from gerund.runtime.variables import Variables
+from gerund.runtime.state import Variables
 from gerund.wire.devices import parse_devices
 
 if TYPE_CHECKING:

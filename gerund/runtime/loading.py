@@ -12,7 +12,7 @@ from gerund.errors import Code, GerundError
 from gerund.format.model import CompiledModel
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.model import LoadedModel
-from gerund.runtime.variables import Variables
+from gerund.runtime.state import Variables
 from gerund.wire.devices import parse_devices
 
 

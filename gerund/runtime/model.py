@@ -29,7 +29,7 @@ from gerund.runtime.signature import (
     input_specs,
     output_specs,
 )
-from gerund.runtime.variables import Variables
+from gerund.runtime.state import Variables
 
 
 class LoadedModel:

@@ -21,7 +21,7 @@ from gerund.runtime.debug.scope import names_in
 from gerund.runtime.model import LoadedModel, new_seed
 from gerund.runtime.probe import Probe, RunFault
 from gerund.runtime.signature import check_names
-from gerund.runtime.variables import Variables
+from gerund.runtime.state import Variables
 
 
 class RankModel(LoadedModel):
