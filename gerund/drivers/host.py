@@ -27,6 +27,9 @@ def buffer_array(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
     """A view of the buffer's memory with its logical shape."""
     if buffer.data is not None and buffer.layout is None:
         return buffer.data
+    if buffer.slot >= 0 and not slots[buffer.slot].flags.c_contiguous:
+        # A key/value cache with spare capacity.
+        return slots[buffer.slot]
     elements = buffer_bytes(buffer, arena, slots).view(buffer.dtype)
     return to_logical(elements, buffer.shape, buffer.layout)
 

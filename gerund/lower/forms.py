@@ -55,6 +55,29 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
+class CachedAttention:
+    """Appends new keys and values to each row's cache, and attends to that cache.
+
+    Inputs 0 to 4 are the query, the new keys, the new values, the past keys and the past values.
+    Outputs 1 and 2 are the pasts with what was appended, and share their memory: all four are
+    views of a `KvBuffer`, and are not dense.
+    """
+
+    heads: int
+    # The heads of the keys and values. Each serves an equal group of query heads.
+    shared_heads: int
+    # The features of a head in the query and keys, and in the values.
+    depth: int
+    features: int
+    # Its output is not rounded.
+    scores: Expression
+    # For the output and inputs 0 to 2. None for GroupQueryAttention, whose other inputs and
+    # attributes then hold too. Otherwise every query sees every key that `scores` does not mask.
+    axes: tuple[Heads, Heads, Heads, Heads] | None = None
+    zero_nan_rows: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Normalization:
     """`epilogue(x / sqrt(mean(x * x) + epsilon))` over the last `axes` axes.
 

@@ -14,6 +14,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.lower import lower
+from gerund.lower.caches import pasts_of
 from gerund.ops import evaluate
 from gerund.ops.core.control import is_control_flow, run_control_flow
 from gerund.ops.core.evaluation import OPERAND_ERRORS, iteration_seed
@@ -22,6 +23,7 @@ from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.device import Device, computes
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import CallProbe, Probe, RunFault
 
 
@@ -36,6 +38,7 @@ class Run:
     tripped: list[str] = field(default_factory=list)
     # The pass through each enclosing Loop or Scan.
     iteration: tuple[int, ...] = ()
+    caches: KvCaches = field(default_factory=KvCaches)
 
 
 class GraphRunner:
@@ -49,6 +52,9 @@ class GraphRunner:
             for subgraph in stage.subgraphs
         }
         self.variables = [node for node in self.graph.nodes() if node.op_type == "Variable"]
+        self.pasts = pasts_of(self.graph)
+        # Their slots are views of buffers with spare capacity, so they are not made dense.
+        self._in_place = frozenset(self.pasts.values())
         self._device = device
         self._steps = list(zip(self.stages, _finished_values(self.graph, self.stages), strict=True))
         self._unseen = [
@@ -101,13 +107,16 @@ class GraphRunner:
     ) -> None:
         shapes, slots = [], []
         for value in segment.inputs:
-            shapes.append(arrays[value].shape)
-            slots.append(to_physical(arrays[value], value.layout))
+            array = arrays[value]
+            shapes.append(array.shape)
+            slots.append(array if value in self._in_place else to_physical(array, value.layout))
         ready = self._device.plan(segment, shapes, arrays)
         plan = ready.plan
         for value in plan.fresh:
             buffer = plan.buffers[value]
-            if value in places and buffer.layout is None:
+            if value in self.pasts:
+                slots.append(run.caches.extend(arrays[self.pasts[value]], buffer.shape))
+            elif value in places and buffer.layout is None:
                 slots.append(places[value].make(buffer.dtype, buffer.shape))
             else:
                 slots.append(np.empty(physical_shape(buffer.shape, buffer.layout), buffer.dtype))

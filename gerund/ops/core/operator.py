@@ -92,6 +92,8 @@ class Operator:
     symbolic: Callable[..., Array] | None = None
     # Output 0 is the bytes of input 0 under another shape, so it costs no task.
     view: bool = False
+    # (output, input) pairs where the output begins with that input, so that it may grow in place.
+    extends: tuple[tuple[int, int], ...] = ()
     # The kernel does no arithmetic, so it gets float16 and bfloat16 as they are.
     moves_data: bool = False
     # Only running it tells the output's shape, so it ends a segment.

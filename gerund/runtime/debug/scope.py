@@ -131,7 +131,8 @@ class Scope:
         by_name = {node.output.name: node.output for node in self.runner.variables}
         for value in lowered.values():
             # A variable's memory changes during a run, so only its first value is read from it.
-            if value not in variables:
+            # A cache that grows in place is not dense, so it is recomputed from its past.
+            if value not in variables and value not in self.runner.pasts:
                 by_name.update(dict.fromkeys([value.name, *value.aliases], value))
         values = [*self.source.inputs, *(v for node in self.nodes for v in node.outputs if v)]
         # Two inlined branches may each have a value of the same name.

@@ -1,0 +1,57 @@
+"""Gives a run's attention nodes the buffers that they append keys and values to."""
+
+import math
+from collections.abc import Iterable
+
+from gerund.drivers.kv_buffer import Header, KvBuffer
+from gerund.graph import Array
+from gerund.plan.tasks import Sizes
+
+_SMALLEST_GROWTH = 64
+
+
+def roomy(length: int) -> int:
+    """A capacity for that many positions: 64, 128, 192, 256, 384, 512, 768, 1024 and so on.
+
+    Growing by a share of the length keeps the copying for each position constant.
+    """
+    step = max(_SMALLEST_GROWTH, 1 << length.bit_length() >> 2)
+    return (length // step + 1) * step
+
+
+class KvCaches:
+    """For one run. A past that is a prefix of a `lent` buffer grows in place; others are copied.
+
+    The run writes only beyond the length of such a past, so a run that fails changes nothing.
+    New buffers get spare capacity, as far as `spare_bytes` go.
+    """
+
+    def __init__(self, lent: Iterable[KvBuffer] = (), spare_bytes: int = 0) -> None:
+        # Both by the identity of the allocation, which every view of it has as its `base`.
+        self._lent = {id(buffer.elements.base): buffer for buffer in lent}
+        self._written: dict[int, KvBuffer] = {}
+        self._spare_bytes = spare_bytes
+        self.copied_bytes = 0
+
+    def extend(self, past: Array, shape: Sizes) -> Array:
+        """The array of that shape for a node's `present` output. It begins with `past`."""
+        # Taken out, since a second node with the same past must not append in the same place.
+        buffer = self._lent.pop(id(past.base), None)
+        if buffer and shape[2] <= buffer.capacity and buffer.begins_with(past):
+            buffer.header[Header.SETTLED] = past.shape[2]
+        else:
+            buffer = KvBuffer.holding(past, self._capacity(shape, past.itemsize))
+            self.copied_bytes += past.nbytes
+        self._written[id(buffer.elements.base)] = buffer
+        return buffer.prefix(shape[2])
+
+    def buffer_of(self, array: Array) -> KvBuffer | None:
+        """The buffer that this run appended to, if `array` is a prefix of one."""
+        buffer = self._written.get(id(array.base))
+        return buffer if buffer and buffer.begins_with(array) else None
+
+    def _capacity(self, shape: Sizes, itemsize: int) -> int:
+        length, position_bytes = shape[2], math.prod((*shape[:2], shape[3], itemsize))
+        spare = min(roomy(length) - length, self._spare_bytes // max(1, position_bytes))
+        self._spare_bytes -= spare * position_bytes
+        return length + spare
