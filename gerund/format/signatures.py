@@ -118,6 +118,20 @@ _OWN = (
         _own(name, [Formal("input")], dict(_COLLECTIVE_ATTRIBUTES))
         for name in ("AllReduce", "Broadcast", "ReduceScatter", "Reduce", "Send", "Receive")
     ),
+    _own(
+        "MatMulNBits",
+        [Formal(name) for name in ("A", "B", "scales")]
+        + [Formal(name, optional=True) for name in ("zero_points", "g_idx", "bias")],
+        dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), "int"),
+        domain="com.microsoft",
+        required=["K", "N", "block_size"],
+    ),
+    _own(
+        "GatherBlockQuantized",
+        [Formal("data"), Formal("indices"), Formal("scales"), Formal("zero_points", optional=True)],
+        dict.fromkeys(("bits", "block_size", "gather_axis", "quantize_axis"), "int"),
+        domain="com.microsoft",
+    ),
     _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
     *(
         _own(name, [Formal("input")], {})

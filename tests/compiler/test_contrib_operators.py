@@ -5,56 +5,18 @@ import onnx
 import pytest
 
 from gerund.compiler import compile_model
+from tests.compiler.contrib_calls import (
+    F,
+    assert_like_onnxruntime,
+    call,
+    named,
+    quantized,
+    scales,
+    signed,
+    steps,
+)
 from tests.compiler.support import refusal, run, types
-from tests.distances import relative_l2
 from tests.runtime.support import floats, run_onnxruntime
-
-F = np.float32
-
-
-def steps(*shape, dtype=np.uint8):
-    # ONNX Runtime's AVX2 kernels saturate on signed weights that use all 8 bits.
-    low, high = (0, 256) if dtype == np.uint8 else (-64, 64)
-    return np.random.default_rng(shape).integers(low, high, shape, dtype)
-
-
-def scales(*shape):
-    return np.abs(floats(*shape)) / 50 + F(0.01)
-
-
-def quantized(*shape, scale=0.031, zero=121):
-    return steps(*shape), F(scale), np.uint8(zero)
-
-
-def signed(*shape, scale):
-    return steps(*shape, dtype=np.int8), scale, np.zeros(np.shape(scale), np.int8)
-
-
-def call(op_type, *inputs, outputs=("y",), domain="com.microsoft", then=None, **attrs):
-    """A model whose first operand is its input, and the inputs for it."""
-    arrays = {f"i{i}": np.asarray(x) for i, x in enumerate(inputs) if x is not None}
-    names = [f"i{i}" * (x is not None) for i, x in enumerate(inputs)]
-    nodes = [onnx.helper.make_node(op_type, names, outputs, op_type, domain=domain, **attrs)]
-    x = arrays.pop("i0")
-    kind = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-    graph = onnx.helper.make_graph(
-        nodes + ([then] if then else []),
-        "g",
-        [onnx.helper.make_tensor_value_info("i0", kind, x.shape)],
-        [onnx.ValueInfoProto(name=name) for name in (then.output if then else outputs) if name],
-        [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()],
-    )
-    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("com.microsoft", 1)]
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9), {"i0": x}
-
-
-def blocks(bits, zeros, bias=None):
-    depth, width, count = 40, 6, 3
-    packed = steps(width, count, 2 * bits)
-    zeros = steps(width * -(-count * bits // 8)) if zeros else None
-    inputs = floats(2, 3, depth), packed, scales(width * count), zeros, None, bias
-    return call("MatMulNBits", *inputs, K=depth, N=width, bits=bits, block_size=16)
-
 
 X, SKIP, GAIN, BIAS = floats(2, 3, 8), floats(2, 3, 8)[::-1], scales(8), floats(8)
 IMAGE, OUT = quantized(2, 4, 6, 6), (F(0.053), np.uint8(101))
@@ -81,10 +43,6 @@ CALLS = [
     call("SkipSimplifiedLayerNormalization", X, SKIP, GAIN, BIAS, outputs=SUMMED),
     call("DynamicQuantizeMatMul", X, *WEIGHTS, floats(5)),
     call("MatMulIntegerToFloat", steps(3, 8), WEIGHTS[0], F(0.1), WEIGHTS[1], np.uint8(7)),
-    blocks(4, zeros=False),
-    blocks(4, zeros=True, bias=floats(6)),
-    blocks(8, zeros=True),
-    blocks(2, zeros=False),
     call("QuantizeLinear", X, *OUT),
     call("DequantizeLinear", *IMAGE),
     call("QGemm", *quantized(3, 8), *WEIGHTS, np.arange(5, dtype=np.int32) * 999, *WIDE_OUT),
@@ -99,6 +57,39 @@ CALLS = [
     call("QLinearWhere", floats(6) > 0, *IMAGE, *quantized(6, 6, scale=0.02), *OUT),
     call("QLinearSoftmax", *IMAGE, F(1 / 256), np.uint8(0), axis=1, opset=13),
     call("QLinearSoftmax", *IMAGE, F(1 / 256), np.uint8(0), axis=2, opset=11),
+    call("QLinearGlobalAveragePool", *IMAGE, *OUT, channels_last=1),
+    call("QLinearAveragePool", *IMAGE, *OUT, kernel_shape=[2, 3], channels_last=1),
+    call("QLinearConv", *quantized(2, 6, 5, 4), *FILTERS, *WIDE_OUT, channels_last=1, **CONV),
+    call("NhwcMaxPool", IMAGE[0], kernel_shape=[2, 3], strides=[1, 2], ceil_mode=1),
+    call("MatMulBnb4", X, steps(256), scales(32), K=8, N=64, block_size=16, quant_type=0),
+    call("MatMulBnb4", X, steps(256), scales(8), K=8, N=64, block_size=64, quant_type=1),
+    call("MatMulBnb4", floats(2, 7), steps(18), scales(3), K=7, N=5, block_size=16, quant_type=1),
+    call("TransposeMatMul", X, SKIP, transA=1),
+    call("ScaledSiLU", X, alpha=0.5),
+    call("ScaledSiLU", X, np.float16(3), alpha=0.5),
+    call("GatedAdd", X, SKIP, floats(2, 3, 1)),
+    call("SkipLayerNormalization", X, SKIP[0], GAIN),
+    call("SimplifiedLayerNormalization", X, SKIP[0], domain="", axis=1),
+    call("ExpandDims", X, np.int32(-2)),
+    call("GatherND", X, np.array([[1, 2], [0, 1]], np.int32)),
+    call("GridSample", floats(1, 2, 4, 4), floats(1, 3, 3, 2), padding_mode="border"),
+    call("Range", F(1), F(5)),
+    call("Range", np.array([9], F), np.array([2], F), np.array([-1.5], F)),
+    call("Trilu", X, np.int64(1), upper=0),
+]
+# ONNX dropped these after opset 9.
+DROPPED = [
+    call(op_type, *inputs, domain="", version=9, **attrs)
+    for op_type, inputs, attrs in (
+        ("Affine", [X], {"alpha": 2.0, "beta": 0.5}),
+        ("Crop", [floats(1, 2, 6, 7)], {"border": [1, 2, 3, 0]}),
+        ("Crop", [floats(1, 2, 6, 7)], {"border": [1, 2, 0, 0], "scale": [2, 3]}),
+        ("DynamicSlice", [X, np.array([1]), np.array([-2]), np.array([2])], {}),
+        ("ImageScaler", [floats(1, 2, 3, 3)], {"scale": 0.5, "bias": [1.0, 2.0]}),
+        ("ParametricSoftplus", [X], {"alpha": 2.0, "beta": 0.5}),
+        ("Scale", [X], {"scale": 3.0}),
+        ("ScaledTanh", [X], {"alpha": 2.0, "beta": 0.5}),
+    )
 ]
 SPELLED_OUT = [
     call("QLinearMatMul", *quantized(2, 3, 8), *WEIGHTS, *WIDE_OUT, domain=""),
@@ -124,24 +115,7 @@ SPELLED_OUT = [
 ]
 
 
-def named(cases):
-    return [pytest.param(*case, id=case[0].graph.node[0].op_type) for case in cases]
-
-
-def assert_like_onnxruntime(model, inputs, device):
-    found = run(model, inputs, device)
-    for name, wanted in run_onnxruntime(model, inputs).items():
-        assert (found[name].dtype, found[name].shape) == (wanted.dtype, wanted.shape)
-        if wanted.dtype == F:
-            assert relative_l2(found[name], wanted) < 1e-5
-        else:
-            # A value halfway between two steps may be rounded to either.
-            errors = np.abs(found[name].astype(int) - wanted)
-            assert errors.max() <= 1
-            assert errors.mean() < 0.03
-
-
-@pytest.mark.parametrize(("model", "inputs"), named(CALLS))
+@pytest.mark.parametrize(("model", "inputs"), named(CALLS + DROPPED))
 def test_an_expansion_gives_onnxruntimes_answer(model, inputs):
     assert_like_onnxruntime(model, inputs, "emulator")
 
@@ -166,26 +140,34 @@ def test_integer_sums_that_stay_integers_stay_exact():
     np.testing.assert_array_equal(run(model, inputs)["y"], run_onnxruntime(model, inputs)["y"])
 
 
-def test_a_dynamic_lstm_is_the_lstm_of_its_dequantised_weights():
+def dynamic_lstm(x, **attrs):
+    directions = 1 + (attrs.get("direction") == "bidirectional")
     (w, w_scale, w_zero), (r, r_scale, r_zero) = (
-        signed(1, 8, 16, scale=scales(1, 16)),
-        signed(1, 4, 16, scale=scales(1)),
+        signed(directions, 8, 16, scale=scales(directions, 16)),
+        signed(directions, 4, 16, scale=scales(directions)),
     )
-    rest = *[None] * 5, w_scale, w_zero + 3, r_scale, r_zero
-    model, inputs = call("DynamicQuantizeLSTM", X, w, r, *rest, hidden_size=4)
-    plain, _ = call("LSTM", X, ((w - 3) * w_scale).mT, (r * r_scale).mT, domain="", hidden_size=4)
-    assert relative_l2(run(model, inputs)["y"], run_onnxruntime(plain, inputs)["y"]) < 1e-5
+    rest = floats(directions, 32), *[None] * 4, w_scale, w_zero, r_scale, r_zero
+    outputs = "y", "hidden", "cell"
+    return call("DynamicQuantizeLSTM", x, w, r, *rest, outputs=outputs, hidden_size=4, **attrs)
+
+
+def test_a_dynamic_lstm_gives_onnxruntimes_first_step():
+    assert_like_onnxruntime(*dynamic_lstm(X[:1], direction="bidirectional"), "emulator")
+
+
+def test_a_dynamic_lstm_then_differs_by_less_than_a_step_of_the_hidden_state():
+    model, inputs = dynamic_lstm(floats(6, 3, 8))
+    found, wanted = run(model, inputs)["y"], run_onnxruntime(model, inputs)["y"]
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=2 / 255)
 
 
 @pytest.mark.parametrize(
     ("case", "message"),
     [
         (call("SkipLayerNormalization", X, X, GAIN, outputs=("y", "mean")), "output 1 is not"),
-        (call("QLinearGlobalAveragePool", *IMAGE, *OUT, channels_last=1), "channels_last is not"),
+        (call("GatedAdd", X, X, X, floats(8, 1)), "gate_weight is not supported"),
         (call("FusedConv", X, floats(4, 3, 2), activation="Exp"), "activation 'Exp' is not"),
-        (blocks(3, zeros=False), "3 bits is not supported"),
-        (call("MatMulNBits", X, steps(2), GAIN), "invalid_model: MatMulNBits 'MatMulNBits'"),
-        (call("FusedMatMul", X), "invalid_model: FusedMatMul 'FusedMatMul'"),
+        (call("FusedMatMul", X), "'FusedMatMul' is malformed: its 1 inputs do not fit"),
         (call("GroupQueryAttention", X), "operator: com.microsoft.GroupQueryAttention"),
     ],
     ids=lambda _: "",

@@ -1,19 +1,22 @@
 """Operators that ONNX Runtime's optimiser and quantisers write, spelled out in standard ones."""
 
+import inspect
 from collections.abc import Sequence
 from types import MappingProxyType
 
 import onnx
 
-from gerund.compiler.contrib import fused, quantized
+from gerund.compiler.contrib import attention, early, embedding, fused, quantized
 from gerund.compiler.contrib.body import Body
 from gerund.graph import Value
 
 _DOMAIN = "com.microsoft"
+_FAMILIES = (attention, early, embedding, fused, quantized)
 
 EXPANSIONS = MappingProxyType(
     {
-        **{(_DOMAIN, name): f for name, f in (*fused.EXPANSIONS, *quantized.EXPANSIONS)},
+        **{(_DOMAIN, name): f for family in _FAMILIES for name, f in family.EXPANSIONS},
+        **{("", name): f for name, f in early.STANDARD_DOMAIN},
         # ONNX Runtime writes this one into the standard domain.
         ("", "SimplifiedLayerNormalization"): fused.simplified_layer_norm,
     }
@@ -28,4 +31,8 @@ def expansion(
     if expand is None:
         return None
     body = Body(call, inputs)
+    try:
+        inspect.signature(expand).bind(body, *body.arguments)
+    except TypeError as error:
+        raise ValueError(f"its {len(inputs)} inputs do not fit: {error}") from error
     return body.function(expand(body, *body.arguments))

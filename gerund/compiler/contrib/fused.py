@@ -1,7 +1,5 @@
 """Fusions that ONNX Runtime's optimiser saves. Lowering fuses their parts again."""
 
-import numpy as np
-
 from gerund.compiler.contrib.body import Body, Expansion
 
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "HardSwish", "Softplus")
@@ -20,13 +18,24 @@ def _quick_gelu(body: Body, x: str) -> str:
     return body.op("Mul", x, body.op("Sigmoid", body.times(x, body.attrs.get("alpha", 1.702), x)))
 
 
+def _scaled_silu(body: Body, x: str, scale: str = "") -> str:
+    if scale:
+        scaled = body.op("Mul", x, body.op("CastLike", scale, x))
+    else:
+        scaled = body.times(x, body.attrs.get("alpha", 1.0), x)
+    return body.op("Mul", scaled, body.op("Sigmoid", scaled))
+
+
+def _gated_add(body: Body, x: str, y: str, gate: str, gate_weight: str = "") -> str:
+    body.refuse_if(gate_weight, "gate_weight")
+    return body.op("Add", x, body.op("Mul", y, gate))
+
+
 def _factor(body: Body, x: str, side: str) -> str:
     turned, batch_turned = (body.attrs.get(flag + side) for flag in ("trans", "transBatch"))
-    rank = body.value(x).rank
-    if not (turned or batch_turned) or rank == 1:
+    if not (turned or batch_turned) or body.rank(x) == 1:
         return x
-    body.refuse_if(rank is None, "transposing an input of unknown rank")
-    axes = list(range(rank or 0))
+    axes = list(range(body.rank(x)))
     *batch, rows, columns = [*axes[1:-1], 0, axes[-1]] if batch_turned else axes
     return body.op("Transpose", x, perm=batch + ([columns, rows] if turned else [rows, columns]))
 
@@ -39,7 +48,7 @@ def _product(body: Body, a: str, b: str) -> str:
 def _activated(body: Body, x: str, like: str, parameters: dict[str, float]) -> str:
     name = body.attrs.get("activation", b"").decode()
     if name == "Clip":
-        return body.op(name, x, *(np.array(p, body.value(like).dtype) for p in parameters.values()))
+        return body.op(name, x, *(body.number(p, like) for p in parameters.values()))
     body.refuse_if(name and name not in _ACTIVATIONS, f"the activation {name!r}")
     return body.op(name, x, **parameters) if name else x
 
@@ -78,8 +87,11 @@ EXPANSIONS: tuple[tuple[str, Expansion], ...] = (
     ("FusedConv", _conv),
     ("FusedGemm", _gemm),
     ("FusedMatMul", _product),
+    ("GatedAdd", _gated_add),
     ("Gelu", _gelu),
     ("QuickGelu", _quick_gelu),
+    ("ScaledSiLU", _scaled_silu),
     ("SkipLayerNormalization", _skip_layer_norm),
     ("SkipSimplifiedLayerNormalization", _skip_rms_norm),
+    ("TransposeMatMul", _product),
 )

@@ -1,18 +1,16 @@
 """Operators that ONNX Runtime's quantisers write."""
 
-from typing import Any
+from collections.abc import Callable
+from statistics import NormalDist
 
 import numpy as np
-from onnx import TensorProto
 
-from gerund.compiler.contrib.body import Body, Expansion
-from gerund.graph.dtypes import FLOAT32, ONNX_NUMBERS
+from gerund.compiler.contrib.body import Body, Expansion, integers
+from gerund.graph import Array
+from gerund.graph.dtypes import FLOAT32, INT32, ONNX_NUMBERS
 
-_POOL = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
-
-
-def _type_of(body: Body, argument: str) -> int:
-    return ONNX_NUMBERS[body.value(argument).dtype or FLOAT32]
+_WINDOW = ("auto_pad", "kernel_shape", "pads", "strides")
+_POOL = (*_WINDOW, "ceil_mode", "count_include_pad")
 
 
 def _reals(body: Body, *triples: str) -> list[str]:
@@ -21,21 +19,45 @@ def _reals(body: Body, *triples: str) -> list[str]:
 
 
 def _steps(body: Body, x: str, scale: str, zero: str, like: str) -> str:
-    return body.op("QuantizeLinear", x, scale, zero, output_dtype=_type_of(body, like))
+    return body.op("QuantizeLinear", x, scale, zero, output_dtype=ONNX_NUMBERS[body.dtype(like)])
 
 
 def _standard(op_type: str) -> Expansion:
     return lambda body, *inputs: body.op(op_type, *inputs, **body.only("axis"))
 
 
+def _channels_first(body: Body, x: str, is_last: object, compute: Callable[[str], str]) -> str:
+    """Computes on channels in ONNX's place, and puts them back if they were last."""
+    if not is_last:
+        return compute(x)
+    last = body.rank(x) - 1
+    result = compute(body.op("Transpose", x, perm=[0, last, *range(1, last)]))
+    return body.op("Transpose", result, perm=[0, *range(2, last + 1), 1])
+
+
 def _on_reals(op_type: str, operands: int, *attributes: str) -> Expansion:
-    def expand(body: Body, *inputs: str) -> str:
-        body.refuse_if(body.attrs.get("channels_last"), "channels_last")
-        *given, scale, zero = (*inputs, "")[: 3 * operands + 2]
-        result = body.op(op_type, *_reals(body, *given), **body.only(*attributes))
-        return _steps(body, result, scale, zero, inputs[0])
+    def expand(body: Body, first: str, *rest: str) -> str:
+        *others, scale, zero = (*rest, "")[: 3 * operands + 1]
+
+        def compute(x: str) -> str:
+            result = body.op(op_type, *_reals(body, x, *others), **body.only(*attributes))
+            return _steps(body, result, scale, zero, first)
+
+        return _channels_first(body, first, body.attrs.get("channels_last"), compute)
 
     return expand
+
+
+def _conv(body: Body, x: str, *rest: str) -> str:
+    def compute(planar: str) -> str:
+        return body.op("QLinearConv", planar, *rest, **body.only(*_WINDOW, "dilations", "group"))
+
+    return _channels_first(body, x, body.attrs.get("channels_last"), compute)
+
+
+def _max_pool(body: Body, x: str) -> str:
+    settings = body.only(*_WINDOW, "ceil_mode", "dilations")
+    return _channels_first(body, x, True, lambda planar: body.op("MaxPool", planar, **settings))
 
 
 def _concat(body: Body, scale: str, zero: str, first: str, *others: str) -> str:
@@ -50,7 +72,7 @@ def _where(body: Body, condition: str, *inputs: str) -> str:
 
 def _softmax(body: Body, x: str, x_scale: str, x_zero: str, scale: str, zero: str = "") -> str:
     (reals,), axis = _reals(body, x, x_scale, x_zero), body.attrs.get("axis", -1)
-    if body.attrs["opset"] >= 13:
+    if body.required("opset") >= 13:
         return _steps(body, body.op("Softmax", reals, axis=axis), scale, zero, x)
     rows = body.op("Softmax", body.op("Flatten", reals, axis=axis))
     return _steps(body, body.op("Reshape", rows, body.op("Shape", x), allowzero=1), scale, zero, x)
@@ -64,77 +86,77 @@ def _gemm(body: Body, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, *
     )
     sums = body.plus(body.op("MatMulInteger", left, right, a_zero, b_zero), bias)
     gain = body.times(body.op("Mul", a_scale, b_scale), body.attrs.get("alpha", 1.0), a_scale)
-    reals = body.op("Mul", body.op("Cast", sums, to=TensorProto.FLOAT), gain)
+    reals = body.op("Mul", body.cast(sums, FLOAT32), gain)
     return _steps(body, reals, scale, zero, a) if scale else reals
 
 
-def _product_to_float(body: Body, a: str, b: str, a_scale: str, b_scale: str, *rest: str) -> str:
-    a_zero, b_zero, bias = (*rest, "", "", "")[:3]
-    body.refuse_if(_type_of(body, b_scale) != TensorProto.FLOAT, "a scale that is not float32")
-    sums = body.op("Cast", body.op("MatMulInteger", a, b, a_zero, b_zero), to=TensorProto.FLOAT)
+def product_to_float(
+    body: Body, a: str, b: str, a_scale: str, b_scale: str, a_zero: str, b_zero: str, bias: str
+) -> str:
+    sums = body.cast(body.op("MatMulInteger", a, b, a_zero, b_zero), FLOAT32)
     return body.plus(body.op("Mul", sums, body.op("Mul", a_scale, b_scale)), bias)
+
+
+def _integer_product(body: Body, a: str, b: str, a_scale: str, b_scale: str, *rest: str) -> str:
+    body.refuse_if(body.dtype(b_scale) != FLOAT32, "a scale that is not float32")
+    return product_to_float(body, a, b, a_scale, b_scale, *(*rest, "", "", "")[:3])
 
 
 def _dynamic_product(body: Body, a: str, b: str, b_scale: str, *rest: str) -> str:
     steps, scale, zero = body.node("DynamicQuantizeLinear", 3, a)
-    return _product_to_float(body, steps, b, scale, b_scale, zero, *rest)
+    return _integer_product(body, steps, b, scale, b_scale, zero, *rest)
 
 
 def _dynamic_lstm(body: Body, x: str, weights: str, recurrence: str, *rest: str) -> list[str]:
-    """Only the weights are rounded; ONNX Runtime also rounds the activations at each step."""
+    """ONNX Runtime also rounds the hidden state at each step, which is left exact here."""
     *optional, w_scale, w_zero, r_scale, r_zero = rest
 
     def restored(matrix: str, scale: str, zero: str) -> str:
-        steps, offset = (body.op("Cast", v, to=TensorProto.FLOAT) for v in (matrix, zero))
+        steps, offset = (body.cast(v, FLOAT32) for v in (matrix, zero))
         centred = body.op("Sub", steps, body.reshaped(offset, 0, 1, -1))
         reals = body.op("Mul", centred, body.reshaped(scale, 0, 1, -1))
         return body.op("Transpose", reals, perm=[0, 2, 1])
 
     matrices = restored(weights, w_scale, w_zero), restored(recurrence, r_scale, r_zero)
-    return body.node("LSTM", 3, x, *matrices, *optional, **body.attrs)
+    rounded = body.op("DequantizeLinear", *body.node("DynamicQuantizeLinear", 3, x))
+    return body.node("LSTM", 3, rounded, *matrices, *optional, **body.attrs)
 
 
-def _unpacked(body: Body, packed: str, rows: int, columns: int, bits: int) -> str:
-    """The first `columns` numbers of each row, from bytes that hold the lowest bits first."""
-    if bits < 8:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        moved = body.op("BitShift", body.reshaped(packed, rows, -1, 1), shifts, direction="RIGHT")
-        packed = body.op("BitwiseAnd", moved, np.array(2**bits - 1, np.uint8))
-    bounds = (np.array([number], np.int64) for number in (0, columns, 1))
-    return body.op("Slice", body.reshaped(packed, rows, -1), *bounds)
+def _four_bit_floats(kind: int) -> Array:
+    """What each code stands for: FP4's numbers, or NF4's evenly likely values of a normal."""
+    if kind == 0:
+        sizes = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+        return np.concatenate([sizes, -sizes])
+    quantile, outermost = np.vectorize(NormalDist().inv_cdf), 0.9677083
+    below, above = np.linspace(1 - outermost, 0.5, 8), np.linspace(0.5, outermost, 9)[1:]
+    return np.asarray(quantile([*below, *above]) / quantile(outermost))
 
 
-def _block_product(body: Body, a: str, packed: str, scales: str, *rest: str) -> str:
-    zeros, groups, bias = (*rest, "", "", "")[:3]
-    depth, width, block = (body.attrs[name] for name in ("K", "N", "block_size"))
-    bits, blocks = body.attrs.get("bits", 4), -(-depth // block)
-    body.refuse_if(bits not in (2, 4, 8), f"a width of {bits} bits")
-    body.refuse_if(groups, "g_idx")
-    body.refuse_if(zeros and _type_of(body, zeros) != TensorProto.UINT8, "a float zero point")
-    if zeros:
-        zeros = _unpacked(body, zeros, width, blocks, bits)
-    else:
-        middle = np.array(2 ** (bits - 1), np.uint8)
-        sizes = body.op("Shape", body.reshaped(scales, width, blocks))
-        zeros = body.op("Expand", middle, sizes)
-    steps = _unpacked(body, packed, width, depth, bits)
-    layout: dict[str, Any] = {"axis": 1, "block_size": block}
-    matrix = body.op(
-        "DequantizeLinear", steps, body.reshaped(scales, width, blocks), zeros, **layout
-    )
-    return body.plus(body.op("MatMul", a, body.op("Transpose", matrix)), bias)
+def _bnb4_product(body: Body, a: str, packed: str, scales: str) -> str:
+    """The weights become floats at load. Blocks run on across rows, high four bits first."""
+    depth, width, block, kind = map(body.required, ("K", "N", "block_size", "quant_type"))
+    body.refuse_if(kind not in (0, 1), f"quant_type {kind}")
+    body.refuse_if(not body.attrs.get("transB", 1), "transB=0")
+    pairs = _four_bit_floats(kind).astype(body.dtype(a))[np.stack(divmod(np.arange(256), 16), 1)]
+    filled = body.op("Pad", packed, integers(0, -(depth * width) % block // 2))
+    blocks = body.reshaped(body.op("Gather", pairs, body.cast(filled, INT32)), -1, block)
+    reals = body.reshaped(body.op("Mul", blocks, body.reshaped(scales, -1, 1)), -1)
+    matrix = body.op("Slice", reals, integers(0), integers(depth * width))
+    return body.op("MatMul", a, body.op("Transpose", body.reshaped(matrix, width, depth)))
 
 
 EXPANSIONS: tuple[tuple[str, Expansion], ...] = (
     ("DequantizeLinear", _standard("DequantizeLinear")),
     ("DynamicQuantizeLSTM", _dynamic_lstm),
     ("DynamicQuantizeMatMul", _dynamic_product),
-    ("MatMulIntegerToFloat", _product_to_float),
-    ("MatMulNBits", _block_product),
+    ("MatMulBnb4", _bnb4_product),
+    ("MatMulIntegerToFloat", _integer_product),
+    ("NhwcMaxPool", _max_pool),
     ("QGemm", _gemm),
     ("QLinearAdd", _on_reals("Add", 2)),
     ("QLinearAveragePool", _on_reals("AveragePool", 1, *_POOL)),
     ("QLinearConcat", _concat),
+    ("QLinearConv", _conv),
     ("QLinearGlobalAveragePool", _on_reals("GlobalAveragePool", 1)),
     ("QLinearLeakyRelu", _on_reals("LeakyRelu", 1, "alpha")),
     ("QLinearMul", _on_reals("Mul", 2)),
