@@ -75,7 +75,7 @@ class Inference:
         large: dict[str, Array] = {}
         for name, value in inputs.items():
             array = as_tensor(name, value)
-            (small if array.nbytes < SHARED_BYTES else large)[name] = array
+            (large if _is_shared(array) else small)[name] = array
         lease = self._input_pool.take(_large_bytes(large)) if large else None
         request["inputs"], buffers = pack(small if lease else small | large)
         if lease:
@@ -88,8 +88,13 @@ class Inference:
         return buffers
 
 
+def _is_shared(array: Array) -> bool:
+    """Large arrays of numbers travel in shared memory, and strings always inline."""
+    return array.nbytes >= SHARED_BYTES and not array.dtype.hasobject
+
+
 def _large_bytes(arrays: Mapping[str, Array]) -> int:
-    return sum([aligned(a.nbytes) for a in arrays.values() if a.nbytes >= SHARED_BYTES])
+    return sum([aligned(a.nbytes) for a in arrays.values() if _is_shared(a)])
 
 
 def _request(

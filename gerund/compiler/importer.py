@@ -15,7 +15,7 @@ from gerund.format import validation
 from gerund.format.signatures import find_signature
 from gerund.format.validation import DEEPEST_NESTING, blaming, refuse_if
 from gerund.graph import Array, Graph, Node, Symbol, Value
-from gerund.graph.dtypes import BOOL, FLOAT32, INT64
+from gerund.graph.dtypes import BOOL, FLOAT32, INT64, STRING
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
 from gerund.ops.core.control import is_control_flow
@@ -32,9 +32,9 @@ def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool
     onnx_file.check_text(model)
     importer = Importer(onnx_file.all_names(model.graph), model.functions, folder, reference)
     scope = Scope(Graph(model.graph.name or "graph"), opsets)
-    for info in (*model.graph.input, *model.graph.output):
-        require_tensor(f"value {info.name!r}", info.type)
     importer.check_operators(model.graph.node, opsets)
+    for info in model.graph.input:
+        require_tensor(f"value {info.name!r}", info.type)
     initializers = importer.initializers(model.graph)
     for info in model.graph.input:
         if info.name in initializers and model.ir_version < 4:
@@ -256,11 +256,12 @@ class Importer:
     def _constant(self, what: str, proto: onnx.NodeProto) -> Array:
         if len(proto.attribute) != 1:
             raise GerundError(Code.INVALID_MODEL, f"{what} needs exactly one attribute")
-        kind, value = proto.attribute[0].name, self._tensors.attribute(proto.attribute[0])
-        if "string" in kind:
-            raise GerundError(Code.UNSUPPORTED, f"{what}: the element type string is not supported")
+        with blaming(what):
+            kind, value = proto.attribute[0].name, self._tensors.attribute(proto.attribute[0])
         if isinstance(value, np.ndarray):
             return value
+        if "string" in kind:
+            return np.array(value, STRING)
         return np.array(value, INT64 if "int" in kind else FLOAT32)
 
     def _value_name(self, scope: Scope, name: str) -> str:

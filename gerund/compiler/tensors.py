@@ -11,7 +11,8 @@ from onnx import AttributeProto, numpy_helper
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, DType, Shape, Symbol, Value
-from gerund.graph.dtypes import ONNX_NUMBERS, from_onnx
+from gerund.graph.dtypes import ONNX_NUMBERS, STRING, from_onnx
+from gerund.ops.core.rules import zero_of
 
 # Exporters write these for a size without a name, so two of them need not be equal.
 _PLACEHOLDERS = frozenset({"", "?", "*", "none", "null", "unk", "unknown", "dynamic"})
@@ -30,7 +31,9 @@ class TensorReader:
         try:
             if any(size < 0 for size in tensor.dims):
                 raise ValueError("it has a negative size")
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if dtype == STRING:
+                array = read_strings(tensor)
+            elif tensor.data_location == onnx.TensorProto.EXTERNAL:
                 array = self._external(tensor, dtype)
             else:
                 array = numpy_helper.to_array(tensor)
@@ -44,7 +47,7 @@ class TensorReader:
         try:
             if math.prod(tensor.dims) > _LARGEST_SPARSE:
                 raise ValueError(f"it has more than {_LARGEST_SPARSE} elements")
-            array = np.zeros(tuple(tensor.dims), values.dtype)
+            array = np.full(tuple(tensor.dims), zero_of(values.dtype))
             if indices.ndim == 2:
                 indices = np.asarray(np.ravel_multi_index(tuple(indices.T), array.shape))
             array.reshape(-1)[indices] = values
@@ -61,7 +64,7 @@ class TensorReader:
             case AttributeProto.FLOAT:
                 return attribute.f
             case AttributeProto.STRING:
-                return attribute.s.decode(errors="replace")
+                return _text(attribute.s)
             case AttributeProto.TENSOR:
                 return self.dense(attribute.t)
             case AttributeProto.SPARSE_TENSOR:
@@ -71,7 +74,7 @@ class TensorReader:
             case AttributeProto.FLOATS:
                 return list(attribute.floats)
             case AttributeProto.STRINGS:
-                return [text.decode(errors="replace") for text in attribute.strings]
+                return [_text(text) for text in attribute.strings]
         kind = AttributeProto.AttributeType.Name(attribute.type).lower()
         message = f"attribute {attribute.name!r} is of the kind {kind}, which is not supported"
         raise GerundError(Code.UNSUPPORTED, message)
@@ -116,6 +119,18 @@ class TensorReader:
             except OSError as error:
                 raise ValueError(f"cannot read {str(path)!r}: {error.strerror}") from error
         return self._files[location]
+
+
+def read_strings(tensor: onnx.TensorProto) -> Array:
+    """`numpy_helper.to_array` would drop each string's trailing NULs."""
+    return np.array(list(map(_text, tensor.string_data)), STRING).reshape(tuple(tensor.dims))
+
+
+def _text(content: bytes) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"the string {content!r:.40} is not valid UTF-8") from None
 
 
 def _bits(dtype: DType) -> int:

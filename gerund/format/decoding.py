@@ -12,7 +12,7 @@ from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
 from gerund.format.validation import check_shape_set, validate_graph
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value
-from gerund.graph.dtypes import from_onnx
+from gerund.graph.dtypes import STRING, from_onnx
 
 _Item = TypeVar("_Item")
 _DEEPEST_LIST = 8
@@ -43,7 +43,11 @@ def _interface(graph: Graph) -> object:
 def _tensors(header: gem_pb2.Model, weights: memoryview) -> list[Array]:
     """Small ones are copied: reading a bias in place would map its packed neighbours in again."""
     tensors = [_tensor(message, weights) for message in header.tensors]
-    small = [index for index, array in enumerate(tensors) if array.nbytes <= _LARGEST_COPIED_BYTES]
+    small = [
+        index
+        for index, array in enumerate(tensors)
+        if array.nbytes <= _LARGEST_COPIED_BYTES and array.dtype != STRING
+    ]
     # Tensors that overlap could otherwise multiply the file's size.
     if sum(tensors[index].nbytes for index in small) <= len(weights):
         for index in small:
@@ -61,6 +65,10 @@ def _aligned_copy(array: Array) -> Array:
 
 def _tensor(message: gem_pb2.Tensor, weights: memoryview) -> Array:
     dtype, count = from_onnx(message.dtype), math.prod(message.sizes[:65])
+    if dtype == STRING:
+        strings = np.array(list(message.strings), STRING).reshape(tuple(message.sizes))
+        strings.flags.writeable = False
+        return strings
     if message.offset % ALIGNMENT or message.offset + count * dtype.itemsize > len(weights):
         raise ValueError(f"the tensor at offset {message.offset} is misaligned or past the end")
     return np.frombuffer(weights, dtype, count, message.offset).reshape(tuple(message.sizes))

@@ -9,7 +9,7 @@ from gerund.errors import Code, GerundError
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
 from gerund.graph import Array, Graph, Node, Symbol, Value
-from gerund.graph.dtypes import ONNX_NUMBERS
+from gerund.graph.dtypes import ONNX_NUMBERS, STRING
 
 ALIGNMENT = 64
 
@@ -101,7 +101,11 @@ class _Encoder:
         return gem_pb2.Setting(list=gem_pb2.SettingList(items=map(self._setting, setting)))
 
     def _tensor(self, array: Array) -> int:
-        if id(array) not in self._seen:
+        if id(array) not in self._seen and array.dtype == STRING:
+            self._seen[id(array)] = len(self.header.tensors)
+            texts = array.ravel().tolist()
+            self.header.tensors.add(dtype=ONNX_NUMBERS[STRING], sizes=array.shape, strings=texts)
+        elif id(array) not in self._seen:
             key = (ONNX_NUMBERS[array.dtype], array.shape, self._offset(array))
             if key not in self._tensors:
                 self._tensors[key] = len(self.header.tensors)

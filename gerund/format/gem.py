@@ -22,7 +22,8 @@ from gerund.format.model import CompiledModel
 from gerund.format.validation import blaming
 
 MAGIC = b"\x89GEM\r\n\x1a\n"
-FORMAT_VERSION = 1
+# The newest. A file gets the oldest version that can hold its model.
+FORMAT_VERSION = 2
 # Magic, format version, header size, weights size. The SHA-256 of all else follows.
 PREAMBLE = struct.Struct("<8sQQQ")
 HEADER_START = PREAMBLE.size + 32
@@ -70,7 +71,7 @@ def _write(model: CompiledModel, file: BinaryIO) -> str:
     if len(header) > _LARGEST_HEADER:
         raise GerundError(Code.RESOURCE_EXHAUSTED, "the graph is too large for a .gem header")
     weights_size = sum(aligned(blob.size) for blob in blobs)
-    preamble = PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), weights_size)
+    preamble = PREAMBLE.pack(MAGIC, _version_for(model), len(header), weights_size)
     digest = hashlib.sha256(preamble)
     file.seek(HEADER_START)
     for content in (memoryview(header), *(blob.data for blob in blobs)):
@@ -80,6 +81,11 @@ def _write(model: CompiledModel, file: BinaryIO) -> str:
     file.seek(0)
     file.write(preamble + digest.digest())
     return digest.hexdigest()
+
+
+def _version_for(model: CompiledModel) -> int:
+    graphs = [model.source, *(graph for node in model.source.walk() for graph in node.subgraphs)]
+    return 2 if any(value.holds_objects for graph in graphs for value in graph.values()) else 1
 
 
 def read_gem(path: str | os.PathLike[str]) -> CompiledModel:
@@ -98,10 +104,10 @@ def _read(file: BinaryIO) -> CompiledModel:
     if not start.startswith(MAGIC):
         raise GerundError(Code.INVALID_MODEL, "not a .gem file")
     _, version, header_size, weights_size = PREAMBLE.unpack_from(start.ljust(HEADER_START, b"\0"))
-    if version != FORMAT_VERSION and len(start) == HEADER_START:
+    if not 1 <= version <= FORMAT_VERSION and len(start) == HEADER_START:
         raise GerundError(
             Code.VERSION_MISMATCH,
-            f"the file has format version {version}, and this Gerund reads version "
+            f"the file has format version {version}, and this Gerund reads up to version "
             f"{FORMAT_VERSION}; upgrade Gerund or compile the model again",
         )
     weights_start = HEADER_START + aligned(header_size)

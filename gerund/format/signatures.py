@@ -11,7 +11,7 @@ import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph import DType, Graph, Value
-from gerund.graph.dtypes import ONNX_TYPES
+from gerund.graph.dtypes import ONNX_TYPES, dtype_name
 
 
 class Formal(NamedTuple):
@@ -65,11 +65,12 @@ class Signature(NamedTuple):
                 continue
             formal = self._formal(index)
             if formal.group and groups.setdefault(formal.group, value.dtype) != value.dtype:
-                return f"mixes {groups[formal.group]} and {value.dtype} inputs"
+                first = dtype_name(groups[formal.group])
+                return f"mixes {first} and {dtype_name(value.dtype)} inputs"
             allowed = [ONNX_TYPES[number] for number in formal.dtypes]
             if allowed and value.dtype not in allowed:
-                wanted = " or ".join(map(str, allowed))
-                return f"needs its input {formal.name} to be {wanted}, not {value.dtype}"
+                wanted, given = " or ".join(map(str, allowed)), dtype_name(value.dtype)
+                return f"needs its input {formal.name} to be {wanted}, not {given}"
         return None
 
     def _formal(self, index: int) -> Formal:

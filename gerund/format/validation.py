@@ -7,7 +7,7 @@ from gerund.errors import Code, GerundError
 from gerund.format.signatures import attribute_kind, find_signature
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value, format_shape
 from gerund.graph.ir import NEWEST_OPSET
-from gerund.ops import infer_node
+from gerund.ops import find_operator, infer_node
 from gerund.ops.core.control import is_control_flow
 
 DEEPEST_NESTING = 32
@@ -153,6 +153,8 @@ def type_misfit(node: Node) -> str | None:
         return problem
     if any(value and value.dtype is None for value in node.outputs):
         return "has an output without an element type"
+    if node.touches_objects and (operator := find_operator(node)) and operator.effect:
+        return "cannot take strings"
     if not is_control_flow(node):
         return None
     results = [list(graph.outputs.values()) for graph in node.subgraphs]

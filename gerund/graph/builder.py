@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gerund.errors import Code, GerundError
 from gerund.graph.dims import Dim, Symbol
-from gerund.graph.dtypes import ONNX_NUMBERS, Array, DType
+from gerund.graph.dtypes import ONNX_NUMBERS, STRING, Array, DType
 from gerund.graph.effects import DEVICE_INDEX
 from gerund.graph.ir import NEWEST_OPSET, Graph, Node, Value
+from gerund.wire.strings import as_strings, holds_text
 
 # A value of this builder, an array or numpy scalar to become a constant, or None to leave one out.
 Operand: TypeAlias = Value | Array | np.generic | None
@@ -187,6 +188,8 @@ def _dimension(size: int | str | None) -> Dim:
 
 
 def _supported(dtype: DType) -> DType:
+    if dtype.kind in "STU":
+        return STRING
     native = dtype.newbyteorder("=") if not dtype.isnative else dtype
     if native not in ONNX_NUMBERS:
         raise GerundError(Code.UNSUPPORTED, f"the element type {dtype} is not supported")
@@ -194,7 +197,7 @@ def _supported(dtype: DType) -> DType:
 
 
 def _frozen(source: ArrayLike, dtype: DTypeLike | None) -> Array:
-    given = np.asarray(source, dtype)
+    given = as_strings("a constant", source) if holds_text(source) else np.asarray(source, dtype)
     array = given.astype(_supported(given.dtype), order="C")
     array.flags.writeable = False
     return array

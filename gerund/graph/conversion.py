@@ -1,4 +1,4 @@
-"""Giving a caller's numbers the element type that a model wants, without changing them."""
+"""Giving a caller's values the element type that a model wants, without changing them."""
 
 from typing import Any, NoReturn
 
@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph.dtypes import FLOAT64, Array, DType
+from gerund.graph.dtypes import FLOAT64, STRING, Array, DType
+from gerund.wire.strings import as_strings
 
 _NON_FINITE_SPELLINGS = frozenset({"NaN", "Infinity", "-Infinity"})
 
@@ -24,6 +25,8 @@ def widened(array: Array) -> Array:
 
 def convert(name: str, array: Array, dtype: DType) -> Array:
     """The array as row-major `dtype`. Only float64 may be rounded, and not to infinity."""
+    if dtype == STRING:
+        return as_strings(f"input {name!r}", array)
     if array.dtype.newbyteorder("=") == dtype or array.dtype.kind == dtype.kind == "c":
         return array.astype(dtype, order="C", copy=False)
     source = widened(array)
@@ -46,12 +49,14 @@ def convert(name: str, array: Array, dtype: DType) -> Array:
 
 
 def from_json(name: str, data: Any, dtype: DType) -> Array:
-    """Nested lists of numbers as an array of `dtype`."""
+    """Nested lists of numbers or strings as an array of `dtype`."""
     cells = np.array(data, dtype=object)
     flat = cells.reshape(-1).tolist()
     kinds = set(map(type, flat))
     if list in kinds:
         raise GerundError(Code.INVALID_ARGUMENT, f"input {name!r} has rows of unequal length")
+    if dtype == STRING:
+        return convert(name, cells, dtype)
     floating = is_float(dtype)
     if not kinds <= ({int, float} if floating else {int, bool}):
         for position, cell in enumerate(flat):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from gerund.errors import Code, GerundError
 from gerund.graph.dims import Shape, format_shape
-from gerund.graph.dtypes import Array, DType
+from gerund.graph.dtypes import Array, DType, dtype_name
 
 # The logical axes from outermost to innermost in memory; None is row-major.
 Layout: TypeAlias = tuple[int, ...] | None
@@ -55,8 +55,13 @@ class Value:
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
 
+    @property
+    def holds_objects(self) -> bool:
+        """Whether its elements are pointers to Python objects, as strings are."""
+        return self.dtype is not None and self.dtype.hasobject
+
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}{format_shape(self.shape)}"
+        return f"{self.name}: {dtype_name(self.dtype)}{format_shape(self.shape)}"
 
 
 class Node:
@@ -116,6 +121,11 @@ class Node:
     @property
     def subgraphs(self) -> list[Graph]:
         return [attr for attr in self.attrs.values() if isinstance(attr, Graph)]
+
+    @property
+    def touches_objects(self) -> bool:
+        """Such a node runs alone in numpy: no plan, arena or native kernel may see it."""
+        return any(value and value.holds_objects for value in (*self.inputs, *self.outputs))
 
     def predecessors(self) -> list[Node]:
         producers = (value.producer for value in self.inputs if value and value.producer)

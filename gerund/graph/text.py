@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gerund.graph.dims import format_shape
-from gerund.graph.dtypes import Array
+from gerund.graph.dtypes import Array, dtype_name
 from gerund.graph.ir import Graph, Node, Value
 
 _LARGEST_SHOWN = 8
@@ -52,13 +52,14 @@ def _node(node: Node) -> str:
 
 
 def _declare(value: Value) -> str:
-    text = f"{_name(value.name)}: {value.dtype or '?'}{_name(format_shape(value.shape))}"
+    dtype = "?" if value.dtype is None else dtype_name(value.dtype)
+    text = f"{_name(value.name)}: {dtype}{_name(format_shape(value.shape))}"
     return f"{text} (also {', '.join(map(_name, value.aliases))})" if value.aliases else text
 
 
 def _setting(setting: Any) -> str:
     if isinstance(setting, np.ndarray):
-        return f"{setting.dtype}{format_shape(setting.shape)} {_array(setting)}"
+        return f"{dtype_name(setting.dtype)}{format_shape(setting.shape)} {_array(setting)}"
     return repr(setting)
 
 

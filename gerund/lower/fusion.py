@@ -38,7 +38,9 @@ class Fuser:
 
     def can_wrap(self, node: Node) -> bool:
         """Whether the node may be the only member of a fusion."""
-        return node in self.graph and not node.domain and node not in self._planned
+        if node.domain or node in self._planned or node.touches_objects:
+            return False
+        return node in self.graph
 
     def can_merge(self, node: Node) -> bool:
         """Whether the node may share a fusion with others."""

@@ -74,6 +74,8 @@ class _Layouts:
 
     def _options(self, node: Node, wanted: set[Value]) -> list[tuple[list[Layout], list[Layout]]]:
         """Layouts for the node's inputs and outputs, best first."""
+        if node.touches_objects:
+            return []
         kind = _kind(node)
         rank = max((value.rank or 0 for value in node.inputs if value), default=0)
         inputs = [self._preferred(value, rank) for value in node.inputs]

@@ -26,7 +26,7 @@ def planned_nodes(graph: Graph) -> set[Node]:
 
     for node in nodes:
         operator = find_operator(node)
-        if operator is None or not operator.pure:
+        if operator is None or not operator.pure or node.touches_objects:
             continue
         if node.op_type in READS_ONLY_SHAPE or all(is_known(v) for v in node.inputs if v):
             planned.add(node)

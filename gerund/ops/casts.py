@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 
 from gerund.graph import Array, DType, Node, NotStatic
-from gerund.graph.dtypes import INT32, INT64, from_onnx
+from gerund.graph.dtypes import BOOL, INT32, INT64, STRING, from_onnx
+from gerund.ops import numerals
 from gerund.ops.core.cuts import broadcast_cuts
 from gerund.ops.core.operator import Operand, Operator, dtype_of
 from gerund.ops.core.rules import choice, content, required, same_shape
@@ -24,6 +25,12 @@ def convert(x: Array, dtype: DType, *, saturate: bool = True, round_mode: str = 
     # ml_dtypes has no direct conversion between most of its types.
     if x.dtype.type.__module__ == "ml_dtypes":
         x = x.astype(np.int8 if is_integer(x.dtype) else np.float32)
+    if dtype == STRING:
+        return numerals.written(x)
+    if x.dtype == STRING and (is_integer(dtype) or dtype == BOOL):
+        x = numerals.read_integers(x, signed=dtype.kind != "u")
+    elif x.dtype == STRING:
+        x = numerals.read_floats(x)
     if dtype == _EXPONENT_ONLY:
         return _to_exponent(x, saturate, round_mode)
     if saturate and dtype.name.startswith("float8"):
@@ -66,6 +73,8 @@ def _cast_dims(node: Node, x: Operand, like: Operand | None = None) -> Array:
 
 def _bit_cast(node: Node, x: Array) -> Array:
     source, target = dtype_of(node), _target(node)
+    if STRING in (source, target):
+        raise ValueError("strings have no bits to cast")
     if source.itemsize != target.itemsize:
         raise ValueError(f"{source} and {target} differ in width")
     return x.astype(source, copy=False).view(target)

@@ -17,6 +17,7 @@ from gerund.ops.core.rules import (
     typed,
     unknown_shape,
     vector,
+    zero_of,
 )
 
 
@@ -93,7 +94,7 @@ def _pad(
     mode: Any = pad_mode(node)
     if mode != "constant" and x.ndim and x.size:
         return np.asarray(np.pad(x, np.maximum(amounts, 0), mode))
-    fill = node.attrs.get("value", 0) if value is None else value.reshape(())
+    fill = node.attrs.get("value", zero_of(x.dtype)) if value is None else value.reshape(())
     result = np.full(shape, fill, x.dtype)
     if x.size:
         starts = [max(begin, 0) for begin, _ in amounts]

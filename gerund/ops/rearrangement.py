@@ -28,6 +28,7 @@ from gerund.ops.core.rules import (
     static,
     typed,
     vector,
+    zero_of,
 )
 from gerund.ops.core.windows import conv_window
 
@@ -98,7 +99,7 @@ def _triangle(node: Node, x: Array, k: Array | None = None) -> Array:
     diagonal = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
     offset = 0 if k is None else k.item()
     kept = diagonal >= offset if node.attrs.get("upper", 1) else diagonal <= offset
-    return np.where(kept, x, np.zeros((), x.dtype))
+    return np.where(kept, x, zero_of(x.dtype))
 
 
 def _one_hot_shape(node: Node, indices: Operand, depth: Operand, values: Operand) -> Shape:
@@ -117,7 +118,7 @@ def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Array:
     count, chosen = int(depth.item()), indices.astype(np.int64)
     if node.opset >= 11:
         chosen = np.where(chosen < 0, chosen + count, chosen)
-    hot: Array = np.where(chosen[..., None] == np.arange(count), values[1], values[0])
+    hot: Array = np.where(chosen[..., None] == np.arange(count), values[1, ...], values[0, ...])
     return np.moveaxis(hot, -1, axis_of(node, hot.ndim, -1))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
-from gerund.graph.dtypes import BOOL, INT64
+from gerund.graph.dtypes import BOOL, INT64, STRING
 from gerund.ops.core.cuts import along_other_axes
 from gerund.ops.core.operator import Operand, Operator, dtype_of
 from gerund.ops.core.rules import (
@@ -87,6 +87,11 @@ def _unique_shape(node: Node, x: Operand) -> list[Shape]:
 
 
 def _unique(node: Node, x: Array) -> list[Array]:
+    if x.dtype == STRING:
+        # numpy cannot compare rows of objects, so each string's place in order stands for it.
+        texts, places = np.unique(x, return_inverse=True)
+        values, *others = _unique(node, places.reshape(x.shape))
+        return [texts[values], *others]
     axis = axis_of(node, x.ndim) if "axis" in node.attrs else None
     values, first, inverse, counts = np.unique(x, True, True, True, axis)
     if node.attrs.get("sorted", 1):

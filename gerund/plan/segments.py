@@ -23,7 +23,7 @@ class Segment:
 
 
 def split(graph: Graph) -> list[Segment | Node]:
-    """The graph's stages in order. A lone node is one whose output shapes only running tells."""
+    """The graph's stages in order. A lone node has strings, or shapes that only running tells."""
     planned, variables = planned_nodes(graph), variable_names(graph.nodes())
     stages: list[Segment | Node] = []
     segment: Segment | None = None
@@ -52,7 +52,7 @@ def split(graph: Graph) -> list[Segment | Node]:
 
 def _is_dynamic(node: Node) -> bool:
     operator = find_operator(node)
-    return not node.body and (operator is None or operator.data_dependent)
+    return not node.body and (operator is None or operator.data_dependent or node.touches_objects)
 
 
 def _find_boundary(graph: Graph, segment: Segment) -> None:

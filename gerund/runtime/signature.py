@@ -6,8 +6,10 @@ import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Graph, Symbol, Value, format_shape
+from gerund.graph.dtypes import dtype_name
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import TensorSpec
+from gerund.wire.strings import as_strings, holds_text
 
 
 def input_specs(graph: Graph) -> list[TensorSpec]:
@@ -21,7 +23,7 @@ def output_specs(graph: Graph) -> list[TensorSpec]:
 def _spec(name: str, value: Value, optional: bool) -> TensorSpec:
     sizes = (str(dim) if isinstance(dim, Symbol) else int(dim) for dim in value.shape or ())
     shape = None if value.shape is None else tuple(sizes)
-    return TensorSpec(name, str(value.dtype), shape, optional)
+    return TensorSpec(name, dtype_name(value.dtype), shape, optional)
 
 
 class InputCheck:
@@ -40,7 +42,10 @@ class InputCheck:
         for value in self._graph.inputs:
             if value.name not in given and value.name not in defaults:
                 raise _refusal(value, f"is missing; the request has {_quoted(given) or 'none'}")
-            array = np.asarray(given[value.name] if value.name in given else defaults[value.name])
+            tensor = given[value.name] if value.name in given else defaults[value.name]
+            if value.holds_objects and holds_text(tensor):
+                tensor = as_strings(f"input {value.name!r}", tensor)
+            array = np.asarray(tensor)
             if array.dtype != value.dtype:
                 array = _in_native_order(value, array)
             arrays.append(array)
@@ -54,7 +59,7 @@ class InputCheck:
 def _in_native_order(value: Value, array: Array) -> Array:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
     if dtype != value.dtype:
-        raise _refusal(value, f"has the wrong type: got {dtype}")
+        raise _refusal(value, f"has the wrong type: got {dtype_name(dtype)}")
     return array.astype(dtype)
 
 
@@ -91,7 +96,7 @@ def check_shapes(graph: Graph, shapes: Iterable[Sizes]) -> None:
 
 
 def _refusal(value: Value, problem: str) -> GerundError:
-    wanted = f"{value.dtype}{format_shape(value.shape)}"
+    wanted = f"{dtype_name(value.dtype)}{format_shape(value.shape)}"
     return GerundError(Code.INVALID_ARGUMENT, f"input {value.name!r} ({wanted}) {problem}")
 
 

@@ -166,13 +166,21 @@ def _encode(record: Record, blobs: list[Buffer] | None) -> dict[str, Any]:
     if record.stats:
         data["stats"] = _stats_values(record.stats)
     if blobs is not None and record.array is not None:
-        blobs.append(record.array.ravel().view("uint8").data)
-        data["size"] = record.array.nbytes
+        blobs.append(_blob(record.array))
+        data["size"] = len(blobs[-1])
     if record.inputs:
         data["inputs"] = [_encode(operand, blobs) for operand in record.inputs]
     if record.tasks:
         data["tasks"] = [task._asdict() for task in record.tasks]
     return data
+
+
+def _blob(array: NDArray[Any]) -> Buffer:
+    if not array.dtype.hasobject:
+        return array.ravel().view("uint8").data
+    from gerund.wire.strings import encode_strings
+
+    return encode_strings(array)
 
 
 def unpack_records(
@@ -202,5 +210,9 @@ def _array(blob: memoryview, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]
     import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
     import numpy as np
 
+    from gerund.wire.strings import STRING_NAME, decode_strings
+
+    if dtype == STRING_NAME:
+        return decode_strings(blob, shape)
     array = np.frombuffer(blob, dtype).reshape(shape)
     return array if array.flags.aligned and array.flags.writeable else array.copy()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
+from gerund.wire.strings import (
+    STRING,
+    STRING_NAME,
+    as_strings,
+    decode_strings,
+    encode_strings,
+    encoded_size,
+    holds_text,
+)
 
 Array: TypeAlias = NDArray[Any]
 
@@ -30,14 +39,23 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def wire_size(array: Array) -> int:
+    """The bytes that it takes on the wire, which is what limits count."""
+    return encoded_size(array) if array.dtype == STRING else array.nbytes
+
+
 def as_tensor(name: str, value: ArrayLike) -> Array:
     """`value` as an array of a type that the wire has, in this machine's byte order."""
+    if holds_text(value):
+        return as_strings(repr(name), value)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise GerundError(Code.INVALID_ARGUMENT, f"{name!r} is not a tensor: {error}") from None
     if array.dtype in _NAMES:
         return array
+    if holds_text(array):
+        return as_strings(repr(name), value)
     if array.dtype.name in _DTYPES:
         return array.astype(_DTYPES[array.dtype.name])
     raise GerundError(
@@ -62,16 +80,25 @@ def pack(arrays: Mapping[str, Array]) -> tuple[Fields, list[Buffer]]:
     for name, array in arrays.items():
         if padding := -end % ALIGNMENT:
             buffers.append(bytes(padding))
-        descriptions[name] = describe(array, end + padding)
-        end += padding + array.nbytes
-        buffers.append(array.tobytes() if array.nbytes < 4096 else array.ravel().view("B").data)
+        end += padding
+        if array.dtype == STRING:
+            buffers.append(encode_strings(array))
+            place = {"offset": end, "size": len(buffers[-1])}
+            descriptions[name] = {"dtype": STRING_NAME, "shape": array.shape, **place}
+        else:
+            buffers.append(array.tobytes() if array.nbytes < 4096 else array.ravel().view("B").data)
+            descriptions[name] = describe(array, end)
+        end += len(buffers[-1])
     return descriptions, buffers
 
 
 def unpack(
     descriptions: Fields, payload: Buffer, shared: Callable[[int], Array] | None = None
 ) -> dict[str, Array]:
-    """Views of the described tensors. `shared` gives the bytes of the frame's nth file."""
+    """Views of the described numbers, and copies of strings.
+
+    `shared` gives the bytes of the frame's nth file.
+    """
     arrays = {}
     for name, description in descriptions.items():
         try:
@@ -88,15 +115,17 @@ def unpack(
 
 def _view(description: Fields, source: Buffer | Array) -> Array:
     dtype = _DTYPES.get(description["dtype"])
-    if dtype is None:
+    if dtype is None and description["dtype"] != STRING_NAME:
         raise ValueError(f"the type {description['dtype']!r} is unknown")
     shape, offset, size = description["shape"], description["offset"], description["size"]
     if offset < 0 or size < 0 or offset + size > len(source):
         raise ValueError(f"{size} bytes at offset {offset} lie outside the {len(source)} sent")
-    if offset % dtype.itemsize:
-        raise ValueError(f"the offset {offset} is not a multiple of the element size")
     if shape and min(shape) < 0:
         raise ValueError(f"the shape {shape} has a negative size")
+    if dtype is None:
+        return decode_strings(memoryview(cast(Buffer, source))[offset : offset + size], shape)
+    if offset % dtype.itemsize:
+        raise ValueError(f"the offset {offset} is not a multiple of the element size")
     array: Array = np.ndarray(shape, dtype, source, offset)
     if array.nbytes != size:
         raise ValueError(f"the shape {shape} takes {array.nbytes} bytes, not {size}")

@@ -164,7 +164,7 @@ def test_misuse_is_refused_at_once(b, x):
     assert "must be a variable" in refusal(b.assign, x, x)
     assert "needs a node" in refusal(b.op, "Neg", x, after=[x])
     assert "attribute 'a' cannot be" in refusal(b.op, "Neg", x, a={})
-    assert "is not supported" in refusal(b.constant, ["text"])
+    assert "is not supported" in refusal(b.constant, np.zeros(1, "datetime64[s]"))
 
 
 def test_compiling_changes_neither_the_graph_nor_the_arrays(b, x):

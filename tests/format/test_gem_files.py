@@ -57,11 +57,10 @@ def test_writing_is_deterministic_and_follows_the_manual(path):
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
-def test_arrays_of_every_type_come_back_aligned_and_read_only(path, shape):
+def test_numbers_of_every_type_come_back_aligned_and_read_only(path, shape):
     b = GraphBuilder()
-    arrays = [
-        np.arange(1, np.prod(shape) + 1).reshape(shape).astype(t) for t in ONNX_TYPES.values()
-    ]
+    numbers = np.arange(1, np.prod(shape) + 1).reshape(shape)
+    arrays = [numbers.astype(dtype) for dtype in ONNX_TYPES.values() if not dtype.hasobject]
     for array in arrays:
         b.output(str(array.dtype), b.constant(array))
     write_gem(compile_model(b.build()), path)
@@ -146,4 +145,4 @@ def test_a_newer_version_is_named_with_ours(path):
     path.write_bytes(content[:8] + b"\7" + content[9:])
     refused = refusal(read_gem, path)
     assert refused.startswith("version_mismatch")
-    assert "format version 7, and this Gerund reads version 1" in refused
+    assert "format version 7, and this Gerund reads up to version 2" in refused

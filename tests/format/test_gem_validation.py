@@ -42,7 +42,7 @@ def edited(path, edit):
         (lambda h, n: setattr(h.tensors[0], "offset", 2**40), "past the end"),
         (lambda h, n: setattr(h.tensors[0], "offset", 4), "misaligned"),
         (lambda h, n: h.tensors[0].sizes.append(2**62), "past the end"),
-        (lambda h, n: setattr(h.tensors[0], "dtype", 8), "string is not supported"),
+        (lambda h, n: setattr(h.tensors[0], "dtype", 99), "number 99 is not supported"),
         (lambda h, n: setattr(h, "source", h.optimised), "used twice"),
         (lambda h, n: setattr(n["If"].attributes[1].setting, "graph", h.optimised), "out of order"),
         (lambda h, n: setattr(n["If"].attributes[0].setting, "integer", 0), "takes at most 1"),

@@ -14,7 +14,7 @@ from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
-from gerund.wire.tensors import SHARED_BYTES, pack, unpack
+from gerund.wire.tensors import SHARED_BYTES, pack, unpack, wire_size
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
 from gerund_daemon.worker.kept import KeptValues
@@ -141,7 +141,7 @@ class Inference:
     def _answer(self, request: _Request, outputs: Mapping[str, Array], facts: Fields) -> Answer:
         inline, placed = {}, {}
         for name in request.returned:
-            if outputs[name].nbytes > self._max_tensor_bytes:
+            if wire_size(outputs[name]) > self._max_tensor_bytes:
                 raise self._too_large(name, outputs[name])
             placed[name] = request.output_file and request.output_file.describe(name, outputs[name])
             if placed[name] is None:
@@ -158,7 +158,7 @@ class Inference:
     def _too_large(self, name: str, output: Array) -> GerundError:
         return GerundError(
             Code.RESOURCE_EXHAUSTED,
-            f"the bytes of the output {name!r} number {output.nbytes}; "
+            f"the bytes of the output {name!r} number {wire_size(output)}; "
             f"max_tensor_bytes is {self._max_tensor_bytes}",
         )
 

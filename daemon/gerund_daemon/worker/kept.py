@@ -4,6 +4,7 @@ import secrets
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
+from gerund.wire.tensors import wire_size
 
 # What an entry costs besides its tensors, so that empty ones count too.
 _ENTRY_BYTES = 1024
@@ -54,4 +55,4 @@ class KeptValues:
 
 
 def _size(values: dict[str, Array]) -> int:
-    return sum(array.nbytes + _ENTRY_BYTES for array in values.values())
+    return sum(wire_size(array) + _ENTRY_BYTES for array in values.values())

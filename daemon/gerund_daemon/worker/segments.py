@@ -87,7 +87,7 @@ class OutputFile:
 
     def _place(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Array | None:
         size = dtype.itemsize * math.prod(shape)
-        if size < SHARED_BYTES or self._end + size > len(self._memory):
+        if dtype.hasobject or size < SHARED_BYTES or self._end + size > len(self._memory):
             return None
         array: Array = np.ndarray(shape, dtype, self._memory, self._end)
         self._placed[name] = (array, self._end)

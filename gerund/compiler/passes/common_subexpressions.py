@@ -52,7 +52,8 @@ def _input_key(value: Value | None) -> Hashable:
 def _key(setting: Any) -> Hashable:
     """Bytes and text tell 0.0 from -0.0, which `==` does not."""
     if isinstance(setting, np.ndarray):
-        return setting.dtype, setting.shape, setting.tobytes()
+        content = tuple(setting.flat) if setting.dtype.hasobject else setting.tobytes()
+        return setting.dtype, setting.shape, content
     return tuple(map(_key, setting)) if isinstance(setting, list) else repr(setting)
 
 

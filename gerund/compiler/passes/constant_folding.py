@@ -40,6 +40,9 @@ def _fold(rewriter: Rewriter, node: Node) -> bool:
 
 
 def _is_small(value: Value) -> bool:
+    # A shape does not tell how many bytes strings take.
+    if value.holds_objects:
+        return False
     if value.shape is None or value.dtype is None or not is_static(value.shape):
         return False
     return math.prod(map(int, value.shape)) * value.dtype.itemsize <= LARGEST_FOLDED_BYTES

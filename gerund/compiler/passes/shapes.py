@@ -49,7 +49,8 @@ class _Simplifier:
 
     def _note_sizes(self, value: Value) -> None:
         for axis, dim in enumerate(value.shape or ()):
-            if isinstance(dim, Symbol):
+            # No plan sees strings, so reading their shape would end a segment.
+            if isinstance(dim, Symbol) and not value.holds_objects:
                 self._origins.setdefault(dim, (value, axis))
 
     def _simplify_arithmetic(self, node: Node, content: Array) -> bool:

@@ -23,14 +23,16 @@ class Model(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., optimised: _Optional[int] = ..., source: _Optional[int] = ..., optimisation: _Optional[int] = ..., shapes: _Optional[_Iterable[_Union[ShapeSet, _Mapping]]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "sizes", "offset")
+    __slots__ = ("dtype", "sizes", "offset", "strings")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
     dtype: int
     sizes: _containers.RepeatedScalarFieldContainer[int]
     offset: int
-    def __init__(self, dtype: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ...) -> None: ...
+    strings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, dtype: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ..., offset: _Optional[int] = ..., strings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Graph(_message.Message):
     __slots__ = ("name", "values", "nodes", "inputs", "outputs")

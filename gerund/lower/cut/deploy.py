@@ -36,6 +36,9 @@ def cut_graph(
     if _knows_ranks(graph):
         # Its values differ from rank to rank, so slices of them would not fit together.
         options = {"none": {}}
+    elif any(node.touches_objects for node in graph.nodes()):
+        # Collectives move bytes, and pointers mean nothing to another rank.
+        options = {"none": {}}
     elif strategy is not None:
         options = {strategy: chooser.choose(strategy)}
     elif any(map(has_cut_info, graph.nodes())):

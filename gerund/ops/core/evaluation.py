@@ -11,6 +11,7 @@ from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT32, HALF_TYPES
 from gerund.ops.core.control import is_control_flow, run_control_flow
 from gerund.ops.core.registry import find_operator
+from gerund.ops.core.rules import operands
 
 # Called with each unfused node that ran, its inputs and its outputs.
 Observer: TypeAlias = Callable[[Node, Sequence[Array | None], Sequence[Array | None]], None]
@@ -36,7 +37,7 @@ def evaluate(
         with np.errstate(all="ignore"):
             results = _apply(node, inputs, seed, observer)
             outputs = [
-                None if value is None else _as_declared(np.asarray(results[i]), value, wide)
+                None if value is None else _as_declared(results[i], value, wide)
                 for i, value in enumerate(node.outputs)
             ]
     except OPERAND_ERRORS as error:
@@ -94,6 +95,9 @@ def _apply(
         from gerund.ops.core.reference import run_reference
 
         return run_reference(node, inputs)
+    if node.touches_objects and not operator.data_dependent:
+        # No plan has checked that the operands fit.
+        operator.shape(node, *operands(*inputs))
     if not (operator.view or operator.moves_data):
         inputs = [
             x.astype(FLOAT32) if x is not None and x.dtype in HALF_TYPES else x for x in inputs
@@ -107,7 +111,9 @@ def _apply(
     return result if isinstance(result, list | tuple) else (result,)
 
 
-def _as_declared(array: Array, value: Value, wide: bool) -> Array:
+def _as_declared(result: Any, value: Value, wide: bool) -> Array:
+    # Left to itself, numpy would give a lone `str` a type that drops a trailing NUL.
+    array = np.asarray(result, value.dtype if value.holds_objects else None)
     if value.dtype is None or array.dtype == value.dtype:
         return array
     if wide and value.dtype in HALF_TYPES:

@@ -99,11 +99,13 @@ def infer_node(node: Node, contents: MutableMapping[Value, Array] | None = None)
 
 
 def operand_of(value: Value, contents: Mapping[Value, Array]) -> Operand:
-    return Operand(value.shape or (), contents.get(value, value.constant))
+    # A rule would take an array of strings for one of sizes.
+    content = None if value.holds_objects else contents.get(value, value.constant)
+    return Operand(value.shape or (), content)
 
 
 def _follow(node: Node, operator: Operator, operands: Sequence[Operand | None]) -> Array | None:
-    shape = node.output.shape
+    shape = None if node.output.holds_objects else node.output.shape
     if shape is None or not is_static(shape) or math.prod(map(int, shape)) > _LARGEST_FOLLOWED:
         return None
     given = [operand.value for operand in operands if operand]

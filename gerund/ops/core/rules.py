@@ -7,7 +7,7 @@ import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, DType, Node, NotStatic, Shape, Symbol, format_shape
-from gerund.graph.dtypes import FLOAT_TYPES, INT32, INT64, from_onnx
+from gerund.graph.dtypes import FLOAT_TYPES, INT32, INT64, dtype_name, from_onnx
 from gerund.ops.core.operator import DTypeRule, Operand, dtype_of
 
 INDEX_TYPES = frozenset({INT32, INT64})
@@ -160,6 +160,11 @@ def unknown_shape(rank: int) -> Shape:
     return tuple(Symbol.unknown() for _ in range(rank))
 
 
+def zero_of(dtype: DType) -> Array:
+    """What fills a gap: 0, or the empty string."""
+    return np.array("", dtype) if dtype.hasobject else np.zeros((), dtype)
+
+
 def single(operand: Operand, what: str) -> Dim:
     expect_single(operand, what)
     return operand.elements()[0]
@@ -209,9 +214,10 @@ def common_dtype(
     dtype = dtype_of(node, first)
     for index in others:
         if node.optional_input(index) and (other := dtype_of(node, index)) != dtype:
-            _refuse_type(node, f"input {first} is {dtype} but input {index} is {other}")
+            ours, theirs = dtype_name(dtype), dtype_name(other)
+            _refuse_type(node, f"input {first} is {ours} but input {index} is {theirs}")
     if allowed is not None and dtype not in allowed:
-        _refuse_type(node, f"input {first} cannot be {dtype}")
+        _refuse_type(node, f"input {first} cannot be {dtype_name(dtype)}")
     return dtype
 
 

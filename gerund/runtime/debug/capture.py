@@ -22,6 +22,7 @@ from gerund.runtime.debug.scope import Scope
 from gerund.runtime.debug.statistics import from_sums, measure
 from gerund.runtime.runner import GraphRunner, Run
 from gerund.wire.records import NO_TASK, Stats, TaskTime
+from gerund.wire.tensors import wire_size
 
 
 class Recorder:
@@ -89,7 +90,7 @@ class Frame:
     def keep(self, value: Value, array: Array) -> None:
         if value in self._needs.copies:
             self.arrays[value] = array.copy()
-            self.nbytes += array.nbytes
+            self.nbytes += wire_size(array)
         if value in self._needs.statistics:
             self.statistics[value] = measure(array, self._needs.bins.get(value, 0))
             # Only the shape is left of it.

@@ -9,6 +9,7 @@ import numpy as np
 
 from gerund.drivers.guard import is_alarming
 from gerund.graph import Array, Node, Value
+from gerund.graph.dtypes import dtype_name
 from gerund.runtime.debug.readout import Replay, holding, rounded
 from gerund.runtime.debug.scope import Site
 from gerund.runtime.debug.statistics import measure
@@ -99,7 +100,7 @@ class Findings:
         """A record of a node whose output cannot be had."""
         record = Record("", op_name=node.name, op_type=node.op_type, io="output")
         if output := next(filter(None, node.outputs), None):
-            record.tensor_name, record.dtype = output.name, str(output.dtype)
+            record.tensor_name, record.dtype = output.name, dtype_name(output.dtype)
         if self._replay:
             record.task_id, record.stream_id = self._replay.frame.place(node.name)
             record.iteration, record.inputs = self._replay.frame.run.iteration, self._inputs(node)

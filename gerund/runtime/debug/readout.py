@@ -9,7 +9,7 @@ import numpy as np
 
 from gerund.errors import GerundError
 from gerund.graph import Array, DType, Node, Value
-from gerund.graph.dtypes import HALF_TYPES, ONNX_NUMBERS
+from gerund.graph.dtypes import HALF_TYPES, ONNX_NUMBERS, dtype_name
 from gerund.ops import evaluate
 from gerund.runtime.debug.capture import Frame
 from gerund.runtime.debug.demand import Audience, Demand
@@ -18,7 +18,7 @@ from gerund.runtime.debug.statistics import measure, with_histogram
 from gerund.wire.records import Record, Stats
 
 # numpy works a name out anew each time, which takes longer than the rest of a record.
-_DTYPE_NAMES = MappingProxyType({dtype: dtype.name for dtype in ONNX_NUMBERS})
+_DTYPE_NAMES = MappingProxyType({dtype: dtype_name(dtype) for dtype in ONNX_NUMBERS})
 
 
 class Delivery(NamedTuple):
@@ -87,7 +87,7 @@ class Replay:
 
 def holding(record: Record, array: Array, stats: Stats | None = None) -> Record:
     record.array, record.stats = array, stats or measure(array)
-    record.shape, record.dtype = array.shape, array.dtype.name
+    record.shape, record.dtype = array.shape, dtype_name(array.dtype)
     return record
 
 

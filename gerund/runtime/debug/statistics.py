@@ -8,6 +8,7 @@ import numpy as np
 
 from gerund.drivers.host import count_bins
 from gerund.graph import Array
+from gerund.graph.dtypes import STRING
 from gerund.wire.records import Stats
 
 
@@ -21,7 +22,7 @@ def from_sums(sums: Sequence[float], size: int) -> Stats:
 
 
 def measure(array: Array, bins: int = 0) -> Stats:
-    """Complex numbers count by their magnitude."""
+    """Complex numbers count by their magnitude, and strings by their length."""
     values = _real_elements(array)
     with np.errstate(all="ignore"):
         finite = _finite(values)
@@ -42,6 +43,8 @@ def with_histogram(stats: Stats, array: Array, bins: int) -> Stats:
 
 
 def _real_elements(array: Array) -> Array:
+    if array.dtype == STRING:
+        return np.fromiter(map(len, array.flat), np.float64, array.size)
     values = np.abs(array.ravel("K")) if array.dtype.kind == "c" else array.ravel("K")
     if values.dtype in (np.float32, np.float64):
         return values

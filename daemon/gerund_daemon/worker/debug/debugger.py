@@ -8,6 +8,7 @@ import numpy as np
 from gerund.errors import Code, GerundError
 from gerund.format.model import CompiledModel
 from gerund.graph import Array
+from gerund.graph.dtypes import STRING
 from gerund.runtime.api import Allocate, RunResult
 from gerund.runtime.debug.diagnosis import Incident
 from gerund.runtime.debug.watchlist import Watchlist
@@ -94,7 +95,8 @@ class Debugger:
 
 
 def _non_finite_output(result: RunResult) -> str | None:
-    return next((name for name, a in result.outputs.items() if not np.isfinite(a).all()), None)
+    numbers = ((name, a) for name, a in result.outputs.items() if a.dtype != STRING)
+    return next((name for name, a in numbers if not np.isfinite(a).all()), None)
 
 
 def _outcome(

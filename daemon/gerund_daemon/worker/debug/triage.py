@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gerund.graph import Array
+from gerund.graph.dtypes import STRING
 from gerund.runtime.api import RunResult
 from gerund.runtime.debug.diagnosis import Incident, diagnose, find_bad_source
 from gerund.runtime.debug.findings import Findings, source_record
@@ -95,12 +96,13 @@ class _Symptom:
 
 def _look(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Hashable:
     """Each input's extremes, roughly, and whether it holds a zero; what is wrong in each output."""
-    arrays = [array for _, array in sorted(inputs.items()) if array.size]
+    arrays = [array for _, array in sorted(inputs.items()) if array.size and array.dtype != STRING]
+    results = [array for array in outputs.values() if array.dtype != STRING]
     extremes = (float(extreme.real) for a in arrays for extreme in (a.min(), a.max()))
     return (
         *((x > 0, x < 0, math.frexp(x)[1] // 2) for x in extremes),
         *(bool(array.all()) for array in arrays),
-        *((bool(np.isnan(a).any()), bool(np.isinf(a).any())) for a in outputs.values()),
+        *((bool(np.isnan(a).any()), bool(np.isinf(a).any())) for a in results),
     )
 
 
