@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from gerund.drivers.contract import DriverOptions
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.cpus import cgroup_quota, usable_cpus
 from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.driver import CpuDriver
-from gerund.drivers.cpu.kernel import CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernel import CpuLaunch
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
 from gerund.errors import GerundError
@@ -22,12 +23,18 @@ from gerund.plan.tasks import Buffer, KernelTask
 TILES = 37
 
 
+class CountArguments(Arguments):
+    counters: Memory
+    round: Integer
+    tiles: Integer
+
+
 @dataclass(frozen=True)
 class Count:
     """Adds one to its own counter, and checks that another's is at this round or the next."""
 
-    def emit(self, k):
-        counters, (round_, tiles) = k.pointer(np.int64), k.integers(2)
+    def emit(self, k, a: CountArguments):
+        counters, round_, tiles = a.counters.of(np.int64), a.round, a.tiles
         seen = (counters + (k.tile + tiles // 2) % tiles).atomic_load()
         remembered = k.thread_scratch(np.int64)
         forgot = (k.previous_tile >= 0) & (remembered[0] != k.previous_tile)
@@ -39,7 +46,10 @@ class Count:
 
 def counting(device, rounds):
     function = device.context.compile(Count())
-    phases = [Phase(function, TILES, [Ref.output()], (i, TILES)) for i in range(rounds)]
+    phases = [
+        function.phase(TILES, CountArguments(counters=Ref.output(), round=i, tiles=TILES))
+        for i in range(rounds)
+    ]
     buffer = Buffer("counters", np.dtype(np.int64), (TILES,), None, 0)
     launch = CpuLaunch(phases, thread_bytes=8)
     return CpuProgram(

@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from gerund.drivers.cpu.arguments import Arguments, Memory
 from gerund.drivers.cpu.jit import Backend, write_tile
 from gerund.drivers.cpu.kernels.matmul.integer_dots import choose_dot
 from gerund.drivers.cpu.machine import Machine
@@ -89,10 +90,13 @@ def test_other_processors_get_their_dot_instruction(triple, features, lanes, ins
     machine = Machine(triple, "generic", tuple(features.split()), lanes, 32)
     dot = choose_dot(machine, [np.ones((4, 4), np.int16)])
 
+    class InPlace(Arguments):
+        memory: Memory
+
     @dataclasses.dataclass(frozen=True)
     class OneStep:
-        def emit(self, k):
-            memory = k.pointer(INT32)
+        def emit(self, k, a: InPlace):
+            memory = a.memory.of(INT32)
             memory.store(0, dot.emit(k, *(memory.load(i * lanes, lanes) for i in range(3))))
 
     assert instruction in Backend(machine).assembly(write_tile(OneStep(), machine, guard=False))

@@ -8,8 +8,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from gerund.drivers.cache import ObjectCache, default_directory
+from gerund.drivers.cpu.arguments import load
 from gerund.drivers.cpu.machine import Machine
-from gerund.drivers.cpu.tile import Spec, TileCode
+from gerund.drivers.cpu.spec import Spec, record_of
+from gerund.drivers.cpu.tile import TileCode
 
 
 def _digest(*parts: str) -> str:
@@ -26,10 +28,10 @@ _ENGINE_DIGEST = _digest_of_files(Path(__file__).parents[2].rglob("*.py"))
 _BACKEND_DIGEST = _digest_of_files([Path(__file__)])
 
 
-def write_tile(spec: Spec, machine: Machine, guard: bool) -> str:
+def write_tile(spec: Spec[Any], machine: Machine, guard: bool) -> str:
     """The LLVM IR of a spec."""
     code = TileCode(machine, guard)
-    spec.emit(code)
+    spec.emit(code, load(code, record_of(type(spec))))
     return code.finish()
 
 
@@ -136,7 +138,7 @@ class Jit(Compiler):
             llvm.parse_assembly(""), self.backend.target(), use_lmm=True
         )
 
-    def tile_function(self, spec: Spec, guard: bool) -> int:
+    def tile_function(self, spec: Spec[Any], guard: bool) -> int:
         description = f"{type(spec).__module__} {spec!r} {guard}"
         assert " at 0x" not in description and "..." not in description, "a repr hides something"
         return self.function(description, lambda: write_tile(spec, self.machine, guard))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
 
+from gerund.drivers.cpu.arguments import A, Ref, flatten
 from gerund.drivers.cpu.jit import Jit
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
-from gerund.drivers.cpu.pages import address_of
-from gerund.drivers.cpu.tile import Spec
+from gerund.drivers.cpu.spec import Spec, record_of
+from gerund.drivers.cpu.tile import WRONG_LENGTH
 from gerund.graph import Array, Node
 from gerund.ops.core.operator import Operand
 from gerund.plan.tasks import Kernel, Sizes
@@ -18,42 +19,13 @@ from gerund.plan.tasks import Kernel, Sizes
 Shapes: TypeAlias = Sequence[Sizes | None]
 Known: TypeAlias = Sequence[Array | None]
 
-INPUT, OUTPUT, SCRATCH, ADDRESS = range(4)
-
 # Less work than this, in elements of a cheap operator, is done sooner than it is handed over.
 _SMALLEST_TILE = 8192
 _TILES_PER_THREAD = 8
 
 
-class Ref(NamedTuple):
-    """Memory that a phase gets a pointer to. Offsets are in bytes."""
-
-    kind: int
-    position: int
-    offset: int
-
-    @staticmethod
-    def input(position: int, offset: int = 0) -> Ref:
-        """An omitted input is a null pointer."""
-        return Ref(INPUT, position, offset)
-
-    @staticmethod
-    def output(position: int = 0, offset: int = 0) -> Ref:
-        return Ref(OUTPUT, position, offset)
-
-    @staticmethod
-    def scratch(offset: int = 0) -> Ref:
-        """The task's `scratch_bytes`, which all threads and phases share."""
-        return Ref(SCRATCH, 0, offset)
-
-    @staticmethod
-    def packed(array: Array, offset: int = 0) -> Ref:
-        """An array from `Context.pack`, or a dense view of one."""
-        return Ref(ADDRESS, 0, address_of(array) + offset)
-
-
 class Phase(NamedTuple):
-    """Calls `function` for each tile, and ends before the next phase starts.
+    """Calls `function` for each tile, and ends before the next phase starts. `Function` makes it.
 
     Each thread works upwards through its own contiguous share of the tiles, then helps the
     others. A single tile runs on the calling thread and wakes nobody; zero tiles do nothing.
@@ -63,6 +35,20 @@ class Phase(NamedTuple):
     tiles: int
     buffers: Sequence[Ref]
     integers: Sequence[int]
+
+
+class Function(Generic[A]):
+    """Compiled code that takes a record of type `A`."""
+
+    def __init__(self, spec: Spec[A], address: int) -> None:
+        self._name, self._record = type(spec).__name__, record_of(type(spec))
+        self._address = address
+
+    def phase(self, tiles: int, arguments: A) -> Phase:
+        if type(arguments) is not self._record:
+            given = type(arguments).__name__
+            raise TypeError(f"{self._name} takes a {self._record.__name__}, not a {given}")
+        return Phase(self._address, tiles, *flatten(arguments))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +61,11 @@ class CpuLaunch:
     # fault that an expression can have.
     explain: Callable[[int], str] = lambda _: "integer division by zero"
 
+    def describe_fault(self, detail: int) -> str:
+        if detail == WRONG_LENGTH:
+            return "a list in the kernel's arguments has another length than its code expects"
+        return self.explain(detail)
+
 
 class Context:
     """What `prepare` works with."""
@@ -86,9 +77,9 @@ class Context:
         self._jit = jit
         self._constants = constants
 
-    def compile(self, spec: Spec) -> int:
-        """A `Phase.function`. Equal specs share their code."""
-        return self._jit.tile_function(spec, self.guard)
+    def compile(self, spec: Spec[A]) -> Function[A]:
+        """Equal specs share their code."""
+        return Function(spec, self._jit.tile_function(spec, self.guard))
 
     def pack(self, how: Hashable, sources: Sequence[Array], pack: Callable[[], Array]) -> Array:
         """A dense, aligned copy of what `pack` makes of `sources`, kept until the driver closes.
@@ -111,6 +102,15 @@ class Context:
             tiles -= tiles % self.threads
         size = -(-count // (tiles * multiple)) * multiple
         return -(-count // size), size
+
+
+def thread_areas(**floats: int) -> tuple[dict[str, int], int]:
+    """Lay areas of so many floats on cache lines: where each starts, in floats, and all bytes."""
+    starts, end = {}, 0
+    for name, count in floats.items():
+        starts[name] = end
+        end += -(-count // 16) * 16
+    return starts, 4 * end
 
 
 def operands_of(inputs: Shapes, known: Known) -> list[Any]:

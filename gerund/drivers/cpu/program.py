@@ -85,7 +85,7 @@ class CpuProgram:
         if result < 0:
             handler = self._handlers[-1 - result]
             assert isinstance(handler.task, NodeTask)
-            message = f"{handler.task.node}: {handler.launch.explain(pool.fault_detail)}"
+            message = f"{handler.task.node}: {handler.launch.describe_fault(pool.fault_detail)}"
             raise TaskFault(Code.INVALID_ARGUMENT, message, -1 - result)
         return self._tripped[:result].tolist() if result else []
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.collectives.task import Collective
-from gerund.drivers.cpu.kernel import ADDRESS, INPUT, OUTPUT, SCRATCH, Context, CpuLaunch, Phase
+from gerund.drivers.cpu.arguments import ADDRESS, INPUT, OUTPUT, SCRATCH
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.pages import address_of

@@ -1,17 +1,16 @@
-"""The native function that computes one tile: its arguments, its guard and its faults."""
+"""The native function that computes one tile: its scratch memory, its guard and its faults."""
 
-from typing import Protocol
-
-import numpy as np
 from numpy.typing import DTypeLike
 
 from gerund.drivers.cpu.dsl import Code, Lanes, Partial, Pointer, Val, Variable, select
 from gerund.drivers.cpu.machine import Machine
-from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
+from gerund.graph.dtypes import INT64
 
 # Bits of the status that a tile returns.
 TRIPPED = 1
 FAULTED = 2
+# The detail of a fault that is the kernel's own: see `TileCode.require_length`.
+WRONG_LENGTH = -(1 << 63) + 0x1E57
 
 _PARAMETERS = (
     "ptr noalias readonly %pointers, ptr noalias readonly %integers, "
@@ -20,7 +19,7 @@ _PARAMETERS = (
 
 
 class TileCode(Code):
-    """`pointer` and `integer` hand out a phase's `buffers` and `integers`, each in order."""
+    """What a spec's `emit` writes with."""
 
     def __init__(self, machine: Machine, guard: bool) -> None:
         super().__init__(machine)
@@ -29,32 +28,13 @@ class TileCode(Code):
         # The tile of this phase that the same thread ran last, or -1. What that tile left in
         # the thread's scratch memory is still there.
         self.previous_tile = Val(self.text, "%previous", INT64)
-        self._pointers = self._integers = 0
         self._status = self.variable(0)
         self._noted: dict[str, Variable] = {}
 
-    def pointer(self, dtype: DTypeLike) -> Pointer:
-        self._pointers += 1
-        return self.pointer_at(self._pointers - 1, dtype)
-
-    def pointer_at(self, position: int | Val, dtype: DTypeLike) -> Pointer:
-        slot = Pointer(self.text, "%pointers", INT64) + position
-        return Pointer(self.text, self.text.assign(f"load ptr, ptr {slot.name}"), dtype)
-
-    def integer(self) -> Val:
-        self._integers += 1
-        return Pointer(self.text, "%integers", INT64)[self._integers - 1]
-
-    def integers(self, count: int) -> list[Val]:
-        return [self.integer() for _ in range(count)]
-
-    def real(self, dtype: DTypeLike = FLOAT32) -> Val:
-        """The next integer, which `real_bits` made from a float."""
-        return self.integer().view(FLOAT64).to(dtype)
-
-    def remaining_integers(self) -> Pointer:
-        """For a list whose length only `bind` knows."""
-        return Pointer(self.text, "%integers", INT64) + self._integers
+    def part(self, count: Val, per_tile: Val) -> tuple[Val, Val]:
+        """The start and stop of this tile's items, of `count` that `Context.split` shared out."""
+        start = self.tile * per_tile
+        return start, (start + per_tile).at_most(count)
 
     def thread_scratch(self, dtype: DTypeLike) -> Pointer:
         """`CpuLaunch.thread_bytes` that only this thread uses, aligned to a cache line."""
@@ -96,19 +76,14 @@ class TileCode(Code):
         Pointer(self.text, "%fault", INT64).atomic_store(detail, "monotonic")
         self._status.value |= FAULTED
 
+    def require_length(self, length: Val, expected: int) -> None:
+        """End the tile with a fault if `bind` filled a list with another number of items."""
+        with self.when(length != expected, likely=False):
+            self.fault(self.constant(WRONG_LENGTH))
+            self.text.do(f"ret i64 {FAULTED}\n{self.text.fresh()}:")
+
     def finish(self) -> str:
         for noted in self._noted.values():
             self._status.value |= (noted.value != 0).any().to(INT64) * TRIPPED
         self.text.do(f"ret {self._status.value.typed}")
         return self.text.module(_PARAMETERS, "i64")
-
-
-class Spec(Protocol):
-    """A frozen dataclass that holds all that its code depends on: its `repr` keys the cache."""
-
-    def emit(self, k: TileCode) -> None: ...
-
-
-def real_bits(number: float) -> int:
-    """A float as one of a phase's integers, for `TileCode.real`."""
-    return int(np.float64(number).view(INT64))

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Memory,
+    MemoryList,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.parts.emitter import EXPRESSION_OPS, emit_expression, supports_expression
-from gerund.drivers.cpu.parts.walk import Walk, plan_walk
+from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node, Value
 from gerund.lower.expression import Elementwise, Expression
@@ -22,15 +33,25 @@ DENSE, BROADCAST, STRIDED = "dense", "broadcast", "strided"
 _CHUNK = 256
 
 
+class MapArguments(Arguments):
+    output: Memory
+    operands: MemoryList
+    # Over the output and then the operands.
+    walk: WalkArguments
+
+
 @dataclass(frozen=True)
 class Map:
     expression: Expression
     access: tuple[str, ...]
 
-    def emit(self, k: TileCode) -> None:
+    def emit(self, k: TileCode, a: MapArguments) -> None:
         terms = self.expression.operands
-        output, *operands = (k.pointer(t.dtype) for t in (self.expression.terms[-1], *terms))
-        walk = Walk(k, 1 + len(terms))
+        output = a.output.of(self.expression.terms[-1].dtype)
+        operands = [
+            m.of(t.dtype) for m, t in zip(a.operands.exactly(len(terms)), terms, strict=True)
+        ]
+        walk = Walk(k, a.walk, 1 + len(terms))
         for run in walk.runs():
             step = _CHUNK if STRIDED in self.access else run.length
             for start in k.range(0, run.length, step):
@@ -82,7 +103,7 @@ class MapKernel:
         self._operands = [
             (term.index, node.input(term.index).layout) for term in expression.operands
         ]
-        self._refs = (Ref.output(), *(Ref.input(index) for index, _ in self._operands))
+        self._refs = [Ref.input(index) for index, _ in self._operands]
         self._cost = 1 + len(expression.terms) // 3
         access = tuple(_access(node.input(index), node.output) for index, _ in self._operands)
         self._dense = [1 + i for i, kind in enumerate(access) if kind == DENSE]
@@ -95,8 +116,9 @@ class MapKernel:
         # Symbolic shapes may have promised more than the sizes keep.
         if any(strides[operand] != strides[0] for operand in self._dense):
             return None
-        tiles, integers = plan_walk(self._context, coalesce(shape, strides), self._cost)
-        return CpuLaunch([Phase(self._function, tiles, self._refs, integers)])
+        tiles, walk = plan_walk(self._context, coalesce(shape, strides), self._cost)
+        arguments = MapArguments(output=Ref.output(), operands=self._refs, walk=walk)
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
 def supports(node: Node) -> bool:

@@ -5,11 +5,29 @@ import operator
 from dataclasses import dataclass, replace
 from functools import reduce as fold
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    ListOf,
+    Memory,
+    Real,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Partial, Val, fma, reduce, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.parts.emitter import supports_expression
-from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
-from gerund.drivers.cpu.tile import TileCode, real_bits
+from gerund.drivers.cpu.parts.row_operands import (
+    SINGLE_OR_HALF,
+    RowExpression,
+    RowOperand,
+    is_row_major,
+)
+from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.expression import Check
@@ -20,18 +38,27 @@ OP_TYPES = frozenset({"LayerNormalization", "RMSNormalization"})
 _UNROLL = 4
 
 
+class NormalizeArguments(Arguments):
+    output: Memory
+    rows: Integer
+    per_tile: Integer
+    columns: Integer
+    epsilon: Real
+    prologue: ListOf[RowOperand]
+    epilogue: ListOf[RowOperand]
+
+
 @dataclass(frozen=True)
 class NormalizeRows:
     prologue: RowExpression
     epilogue: RowExpression
     centred: bool
 
-    def emit(self, k: TileCode) -> None:
-        output, x = k.pointer(self.epilogue.expression.dtype), k.thread_scratch(FLOAT32)
-        rows, per_tile, columns = k.integers(3)
-        epsilon, count = k.real(), columns.to(FLOAT32)
-        prologue, epilogue = self.prologue.emit(k, 1), self.epilogue.emit(k, 1)
-        for row in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(rows)):
+    def emit(self, k: TileCode, a: NormalizeArguments) -> None:
+        output, x = a.output.of(self.epilogue.expression.dtype), k.thread_scratch(FLOAT32)
+        columns, epsilon, count = a.columns, a.epsilon.to(FLOAT32), a.columns.to(FLOAT32)
+        prologue, epilogue = self.prologue.emit(k, a.prologue), self.epilogue.emit(k, a.epilogue)
+        for row in k.range(*k.part(a.rows, a.per_tile)):
             compute, finish = prologue(row), epilogue(row)
             mean = k.constant(0, FLOAT32)
             total = _Sum(k)
@@ -88,10 +115,17 @@ class Normalize:
         if before is None or after is None:
             return None
         tiles, per_tile = self._context.split(rows, 2 * columns)
-        integers = (rows, per_tile, columns, real_bits(self._form.epsilon), *before, *after)
-        buffers = (Ref.output(), *map(Ref.input, range(len(inputs))))
+        arguments = NormalizeArguments(
+            output=Ref.output(),
+            rows=rows,
+            per_tile=per_tile,
+            columns=columns,
+            epsilon=self._form.epsilon,
+            prologue=before,
+            epilogue=after,
+        )
         thread_bytes = (columns + self._context.machine.lanes) * 4
-        return CpuLaunch([Phase(self._function, tiles, buffers, integers)], 0, thread_bytes)
+        return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
 def supports(node: Node) -> bool:

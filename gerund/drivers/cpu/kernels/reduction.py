@@ -7,11 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, computed_as, reduce, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+    operands_of,
+)
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
-from gerund.drivers.cpu.parts.walk import Walk, plan_walk
+from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import BOOL, FLOAT64, FLOAT_TYPES
@@ -26,6 +38,18 @@ OP_TYPES = _FLOATS_ONLY | _EXTREMES | {"ReduceL1", "ReduceProd", "ReduceSum", "R
 
 # Independent sums that hide the latency of an addition.
 _CHAINS = 2
+
+
+class ReduceArguments(Arguments):
+    output: Memory
+    data: Memory
+    # The reduced axes, merged into two.
+    inner: Integer
+    inner_stride: Integer
+    outer: Integer
+    outer_stride: Integer
+    # Over the axes that stay, in the output and the data.
+    walk: WalkArguments
 
 
 @dataclass(frozen=True)
@@ -70,10 +94,10 @@ class Reduce:
         target.store(0, result)
         check(k, target.rounded(result), self.stored)
 
-    def emit(self, k: TileCode) -> None:
-        output, data = k.pointer(self.dtype), k.pointer(self.dtype)
-        inner, inner_stride, outer, outer_stride = k.integers(4)
-        walk = Walk(k, 2)
+    def emit(self, k: TileCode, a: ReduceArguments) -> None:
+        output, data = a.output.of(self.dtype), a.data.of(self.dtype)
+        inner, inner_stride, outer, outer_stride = a.inner, a.inner_stride, a.outer, a.outer_stride
+        walk = Walk(k, a.walk, 2)
         output_step, data_step = walk.strides
         width = _CHAINS * k.lanes
 
@@ -135,8 +159,16 @@ class Reduction:
         axes = coalesce([shape[a] for a in kept], [target, [strides[a] for a in kept]])
         multiple = 64 if axes[0][2] == 1 else 1
         tiles, walk = plan_walk(self._context, axes, inner[0] * outer[0], multiple)
-        buffers = (Ref.output(), Ref.input(0))
-        return CpuLaunch([Phase(self._function, tiles, buffers, (*inner, *outer, *walk))])
+        arguments = ReduceArguments(
+            output=Ref.output(),
+            data=Ref.input(0),
+            inner=inner[0],
+            inner_stride=inner[1],
+            outer=outer[0],
+            outer_stride=outer[1],
+            walk=walk,
+        )
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
 def supports(node: Node) -> bool:

@@ -3,11 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, computed_as
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
-from gerund.drivers.cpu.parts.walk import Walk, plan_walk
-from gerund.drivers.cpu.tile import Spec, TileCode
+from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
+from gerund.drivers.cpu.spec import Spec
+from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import INT64
 from gerund.lower.expression import Check, check_for
@@ -22,8 +34,20 @@ OP_TYPES = _RUNNING | {"ArgMax", "ArgMin"}
 _STEP_COST = 8
 
 
-def _lines(k: TileCode, output: Pointer, data: Pointer) -> Iterator[tuple[Pointer, Pointer]]:
-    walk = Walk(k, 2)
+class ScanArguments(Arguments):
+    output: Memory
+    data: Memory
+    # Of the axis that is scanned.
+    size: Integer
+    stride: Integer
+    # Over the first element of each line, in the output and the data.
+    walk: WalkArguments
+
+
+def _lines(
+    k: TileCode, a: ScanArguments, output_type: DType, data_type: DType
+) -> Iterator[tuple[Pointer, Pointer]]:
+    output, data, walk = a.output.of(output_type), a.data.of(data_type), Walk(k, a.walk, 2)
     for (output_at, data_at), length, _ in walk.runs():
         for i in k.range(length):
             yield output + (output_at + i * walk.strides[0]), data + (data_at + i * walk.strides[1])
@@ -38,13 +62,11 @@ class Running:
     read: Check
     stored: Check
 
-    def emit(self, k: TileCode) -> None:
-        output, data = k.pointer(self.dtype), k.pointer(self.dtype)
-        size, stride = k.integers(2)
-        for target, source in _lines(k, output, data):
+    def emit(self, k: TileCode, a: ScanArguments) -> None:
+        for target, source in _lines(k, a, self.dtype, self.dtype):
             total = k.variable(k.constant(self.product, computed_as(self.dtype)))
-            for i in k.range(size):
-                at = (size - 1 - i if self.reverse else i) * stride
+            for i in k.range(a.size):
+                at = (a.size - 1 - i if self.reverse else i) * a.stride
                 before, x = total.value, source[at]
                 total.value = before * x if self.product else before + x
                 target[at] = result = before if self.exclusive else total.value
@@ -66,13 +88,11 @@ class FindExtreme:
             return better | (x == best) | x.is_nan()
         return better | (x.is_nan() & ~best.is_nan())
 
-    def emit(self, k: TileCode) -> None:
-        output, data = k.pointer(INT64), k.pointer(self.dtype)
-        size, stride = k.integers(2)
-        for target, source in _lines(k, output, data):
+    def emit(self, k: TileCode, a: ScanArguments) -> None:
+        for target, source in _lines(k, a, INT64, self.dtype):
             best, position = k.variable(source[0]), k.variable(0)
-            for i in k.range(size):
-                x = source[i * stride]
+            for i in k.range(a.size):
+                x = source[i * a.stride]
                 check(k, x, self.read)
                 with k.when(self._beats(x, best.value), likely=False):
                     best.value, position.value = x, i
@@ -100,11 +120,17 @@ class Scan:
         target = strides if self._node.op_type in _RUNNING else strides_of(lines, None)
         axes = coalesce(lines, (target, strides))
         tiles, walk = plan_walk(self._context, axes, _STEP_COST * shape[axis], multiple=1)
-        integers = (shape[axis], strides[axis], *walk)
-        return CpuLaunch([Phase(self._function, tiles, (Ref.output(), Ref.input(0)), integers)])
+        arguments = ScanArguments(
+            output=Ref.output(),
+            data=Ref.input(0),
+            size=shape[axis],
+            stride=strides[axis],
+            walk=walk,
+        )
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
-def _spec(node: Node) -> Spec:
+def _spec(node: Node) -> Spec[ScanArguments]:
     source, dtype = node.input(0), dtype_of(node)
     read = check_for(source) if source.constant is None else Check.NONE
     exclusive, reverse, last = (

@@ -5,8 +5,19 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, reduce, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, is_row_major
@@ -68,6 +79,17 @@ class _LogSum:
         return select(rounded == 1, excess, maths.log(rounded) * (excess / (rounded - 1)))
 
 
+class SoftmaxArguments(Arguments):
+    x: Memory
+    y: Memory
+    # What the tiles share out: rows, or vectors of neighbouring columns.
+    count: Integer
+    per_tile: Integer
+    # The size of the axis, and the elements from one of its positions to the next.
+    length: Integer
+    inner: Integer
+
+
 @dataclass(frozen=True)
 class _SoftmaxSpec:
     dtype: DType
@@ -81,11 +103,10 @@ class _SoftmaxSpec:
 class SoftmaxRows(_SoftmaxSpec):
     """Over the innermost axis."""
 
-    def emit(self, k: TileCode) -> None:
-        x, y, kept = k.pointer(self.dtype), k.pointer(self.dtype), k.thread_scratch(FLOAT32)
-        rows, per_tile, length = k.integers(3)
-        for row in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(rows)):
-            self._row(k, x + row * length, y + row * length, kept, length)
+    def emit(self, k: TileCode, a: SoftmaxArguments) -> None:
+        x, y, kept = a.x.of(self.dtype), a.y.of(self.dtype), k.thread_scratch(FLOAT32)
+        for row in k.range(*k.part(a.count, a.per_tile)):
+            self._row(k, x + row * a.length, y + row * a.length, kept, a.length)
 
     def _row(self, k: TileCode, x: Pointer, y: Pointer, kept: Pointer, length: Val) -> None:
         def score(i: Val, lanes: Lanes) -> Val:
@@ -115,11 +136,10 @@ class SoftmaxRows(_SoftmaxSpec):
 class SoftmaxColumns(_SoftmaxSpec):
     """Over an outer axis, for a vector of inner positions at a time."""
 
-    def emit(self, k: TileCode) -> None:
-        x, y = k.pointer(self.dtype), k.pointer(self.dtype)
-        count, per_tile, length, inner = k.integers(4)
+    def emit(self, k: TileCode, a: SoftmaxArguments) -> None:
+        x, y, length, inner = a.x.of(self.dtype), a.y.of(self.dtype), a.length, a.inner
         vectors = inner.ceil_div(k.lanes)
-        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
+        for position in k.range(*k.part(a.count, a.per_tile)):
             outer, vector = divmod(position, vectors)
             start, left = outer * length * inner + vector * k.lanes, inner - vector * k.lanes
             with k.when(left >= k.lanes):
@@ -163,7 +183,7 @@ class Softmax:
         settings = (dtype_of(node), logarithm, node.input(0).masked, node.output.cleaned)
         self._rows = context.compile(SoftmaxRows(*settings))
         is_innermost = self._flattens or self._axis in (-1, (node.input(0).rank or 0) - 1)
-        self._columns = 0 if is_innermost else context.compile(SoftmaxColumns(*settings))
+        self._columns = None if is_innermost else context.compile(SoftmaxColumns(*settings))
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         shape, lanes = inputs[0], self._context.machine.lanes
@@ -171,15 +191,21 @@ class Softmax:
             return None
         axis = self._axis % len(shape)
         outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-        buffers = (Ref.input(0), Ref.output())
-        if self._flattens or inner == 1:
+        x, y = Ref.input(0), Ref.output()
+        if self._columns is None or inner == 1:
             length *= inner
             tiles, per_tile = self._context.split(outer, 4 * length + 32)
-            phase = Phase(self._rows, tiles, buffers, (outer, per_tile, length))
-            return CpuLaunch([phase], 0, (length + score_lanes(self._context.machine)) * 4)
+            rows = SoftmaxArguments(
+                x=x, y=y, count=outer, per_tile=per_tile, length=length, inner=1
+            )
+            thread_bytes = (length + score_lanes(self._context.machine)) * 4
+            return CpuLaunch([self._rows.phase(tiles, rows)], thread_bytes=thread_bytes)
         count = outer * -(-inner // lanes)
         tiles, per_tile = self._context.split(count, 6 * length * lanes)
-        return CpuLaunch([Phase(self._columns, tiles, buffers, (count, per_tile, length, inner))])
+        columns = SoftmaxArguments(
+            x=x, y=y, count=count, per_tile=per_tile, length=length, inner=inner
+        )
+        return CpuLaunch([self._columns.phase(tiles, columns)])
 
 
 def supports(node: Node) -> bool:

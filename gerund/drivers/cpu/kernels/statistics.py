@@ -6,8 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, fma, reduce, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Function
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
@@ -25,15 +31,21 @@ _PARTIAL = 16
 _UNROLL = 4
 
 
+class SummariseArguments(Arguments):
+    source: Memory
+    # Six numbers for each tile, `_PARTIAL` apart.
+    partials: Memory
+    count: Integer
+    per_tile: Integer
+
+
 @dataclass(frozen=True)
 class Summarise:
     dtype: DType
 
-    def emit(self, k: TileCode) -> None:
-        source, partials = k.pointer(self.dtype), k.pointer(FLOAT64) + k.tile * _PARTIAL
-        count, per_tile = k.integers(2)
-        start = k.tile * per_tile
-        stop = (start + per_tile).at_most(count)
+    def emit(self, k: TileCode, a: SummariseArguments) -> None:
+        source, partials = a.source.of(self.dtype), a.partials.of(FLOAT64) + k.tile * _PARTIAL
+        start, stop = k.part(a.count, a.per_tile)
         totals = [k.variable(k.constant(empty, FLOAT64)) for empty in _EMPTY]
         rest = k.variable(start)
         if self.dtype in FLOAT_TYPES:
@@ -86,16 +98,29 @@ def _contributions(x: Val, lanes: Lanes) -> list[Val]:
     return [low, high, kept, kept * kept, x.is_nan().to(FLOAT64), (abs(x) == math.inf).to(FLOAT64)]
 
 
+class CombineArguments(Arguments):
+    partials: Memory
+    target: Memory
+    tiles: Integer
+
+
 @dataclass(frozen=True)
 class Combine:
-    def emit(self, k: TileCode) -> None:
-        partials, target, tiles = k.pointer(FLOAT64), k.pointer(FLOAT64), k.integer()
+    def emit(self, k: TileCode, a: CombineArguments) -> None:
+        partials, target = a.partials.of(FLOAT64), a.target.of(FLOAT64)
         totals = [k.variable(k.constant(empty, FLOAT64)) for empty in _EMPTY]
-        for tile in k.range(tiles):
+        for tile in k.range(a.tiles):
             for i, (total, fold) in enumerate(zip(totals, _FOLDS, strict=True)):
                 total.value = fold(total.value, partials[tile * _PARTIAL + i])
         for i, total in enumerate(totals):
             target[i] = total.value
+
+
+class BinArguments(Arguments):
+    source: Memory
+    target: Memory
+    count: Integer
+    bins: Integer
 
 
 @dataclass(frozen=True)
@@ -104,9 +129,8 @@ class CountBins:
 
     dtype: DType
 
-    def emit(self, k: TileCode) -> None:
-        source, target = k.pointer(self.dtype), k.pointer(FLOAT64)
-        count, bins = k.integers(2)
+    def emit(self, k: TileCode, a: BinArguments) -> None:
+        source, target, bins = a.source.of(self.dtype), a.target.of(FLOAT64), a.bins
         half, counts = k.lanes // 2, k.thread_scratch(INT64)
         # Each lane counts apart, since neighbours often share a bin. A last bin takes the rest.
         for i in k.range((bins + 1) * half):
@@ -115,7 +139,7 @@ class CountBins:
         width = target[1] * 0.5 - low
         width = select(width > 0, width, math.inf)
         places = k.stack(INT32, half)
-        for i, lanes in k.vectors(0, count, half):
+        for i, lanes in k.vectors(0, a.count, half):
             x = source.load(i, lanes).to(FLOAT64)
             place = ((x * 0.5 - low) / width * scale).at_most(scale - 1)
             places.store(0, select(_is_finite(x, lanes), place, scale).to(INT32))
@@ -125,7 +149,9 @@ class CountBins:
             target[i + len(_EMPTY)] = reduce(counts.load(i * half, half), operator.add).to(FLOAT64)
 
 
-def compile_for(context: Context, dtype: DType) -> tuple[int, int]:
+def compile_for(
+    context: Context, dtype: DType
+) -> tuple[Function[SummariseArguments], Function[CombineArguments]]:
     return context.compile(Summarise(dtype)), context.compile(Combine())
 
 
@@ -134,16 +160,19 @@ def bind(context: Context, source: Buffer, bins: int) -> CpuLaunch:
     count = math.prod(source.shape)
     tiles = min(max(count // _SMALLEST_TILE // 2 * 2, 1), _MOST_TILES)
     per_tile = -(-count // (tiles * 64)) * 64
-    ends = Ref.input(0), Ref.output()
-    phases = [Phase(summarise, 1, ends, (count, per_tile))]
+    data, target = Ref.input(0), Ref.output()
+    partials = target
     if tiles > 1:
         # Tasks run one at a time, so they can all use the same room.
         room = context.pack("statistics", (), lambda: np.zeros(_MOST_TILES * _PARTIAL))
-        phases = [
-            Phase(summarise, tiles, (Ref.input(0), Ref.packed(room)), (count, per_tile)),
-            Phase(combine, 1, (Ref.packed(room), Ref.output()), (tiles,)),
-        ]
+        partials = Ref.packed(room)
+    parts = SummariseArguments(source=data, partials=partials, count=count, per_tile=per_tile)
+    phases = [summarise.phase(tiles, parts)]
+    if partials is not target:
+        whole = CombineArguments(partials=partials, target=target, tiles=tiles)
+        phases.append(combine.phase(1, whole))
     if not bins:
         return CpuLaunch(phases)
-    phases.append(Phase(context.compile(CountBins(source.dtype)), 1, ends, (count, bins)))
+    histogram = BinArguments(source=data, target=target, count=count, bins=bins)
+    phases.append(context.compile(CountBins(source.dtype)).phase(1, histogram))
     return CpuLaunch(phases, 0, (bins + 1) * context.machine.lanes // 2 * INT64.itemsize)

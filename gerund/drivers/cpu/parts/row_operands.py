@@ -6,6 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Items,
+    ListOf,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, lane_count
 from gerund.drivers.cpu.kernel import Shapes
 from gerund.drivers.cpu.parts.emitter import emit_expression
@@ -18,8 +26,6 @@ from gerund.plan.tasks import Sizes
 # The types that kernels compute in float32.
 SINGLE_OR_HALF = HALF_TYPES | {FLOAT32}
 
-_MOST_RUNS = 5
-
 # (column, lanes, the producer's result) -> the expression's value.
 RowFunction: TypeAlias = Callable[[Val, Lanes, Val | None], Val]
 
@@ -28,12 +34,36 @@ def is_row_major(node: Node) -> bool:
     return all(value.layout is None for value in (*node.inputs, *node.outputs) if value)
 
 
-def index_map(shape: Sizes, target: Sizes, unit: int) -> list[int] | None:
-    """The integers for an `IndexMap` from a flat index of `target` to an offset into `shape`.
+class _Run(Arguments):
+    """Neighbouring axes that are all broadcast, and have stride 0, or all not."""
+
+    size: Integer
+    stride: Integer
+
+
+class IndexMap(Arguments):
+    """Turns a flat index into the offset of an operand that broadcasts."""
+
+    # The innermost first. The outermost run needs no size, so it is not among them.
+    runs: ListOf[_Run]
+    outermost_stride: Integer
+
+    def offset(self, k: TileCode, index: Val) -> Val:
+        """Without broadcasting this costs one multiplication."""
+        rest, offset = k.variable(index), k.variable(0)
+        for number in k.range(self.runs.count):
+            run = self.runs[number]
+            rest.value, position = divmod(rest.value, run.size)
+            offset.value += position * run.stride
+        return offset.value + rest.value * self.outermost_stride
+
+
+def index_map(shape: Sizes, target: Sizes, unit: int) -> IndexMap:
+    """From a flat index of `target` to an offset into `shape`.
 
     `shape` broadcasts to `target`, and its elements lie `unit` apart.
     """
-    # Runs of axes that are all broadcast or all not, innermost first, as [size, stride].
+    # As [size, stride].
     runs: list[list[int]] = []
     for own, size in zip((*shape[::-1], *(1,) * len(target)), target[::-1], strict=False):
         if size == 1:
@@ -44,28 +74,16 @@ def index_map(shape: Sizes, target: Sizes, unit: int) -> list[int] | None:
         else:
             runs.append([size, stride])
         unit *= own
-    if len(runs) > _MOST_RUNS:
-        return None
     outermost = runs.pop()[1] if runs else 0
-    flat = [number for run in runs for number in run]
-    return [len(flat), outermost, *flat, *[0] * (2 * _MOST_RUNS - len(flat))]
+    inner = [_Run(size=size, stride=stride) for size, stride in runs]
+    return IndexMap(runs=inner, outermost_stride=outermost)
 
 
-class IndexMap:
-    """Takes the next integers of the phase. Without broadcasting it costs one multiplication."""
+class RowOperand(Arguments):
+    """An operand of a `RowExpression`, and where each row finds its part of it."""
 
-    def __init__(self, k: TileCode) -> None:
-        self._k = k
-        self._count, self._outermost = k.integers(2)
-        self._runs = k.remaining_integers()
-        k.integers(2 * _MOST_RUNS)
-
-    def __call__(self, index: Val) -> Val:
-        rest, offset = self._k.variable(index), self._k.variable(0)
-        for run in self._k.range(0, self._count, 2):
-            rest.value, position = divmod(rest.value, self._runs[run])
-            offset.value += position * self._runs[run + 1]
-        return offset.value + rest.value * self._outermost
+    start: Memory
+    rows: IndexMap
 
 
 class _Operand(NamedTuple):
@@ -93,11 +111,17 @@ class RowExpression:
             operands.append(_Operand(term.index, term.dtype, by_row, by_column))
         return RowExpression(expression, tuple(operands), axes)
 
-    def bind(self, inputs: Shapes, shape: Sizes, columns: int) -> list[int] | None:
-        """The integers that `emit` takes; None if an operand broadcasts in another way."""
-        integers: list[int] = []
+    def bind(
+        self, inputs: Shapes, shape: Sizes, columns: int, first_input: int = 0
+    ) -> list[RowOperand] | None:
+        """What `emit` takes, or None if an operand broadcasts in a way that it does not follow.
+
+        The expression's positions count from the node's input `first_input`.
+        """
+        bound = []
         for operand in self.operands:
-            given = inputs[operand.position]
+            position = first_input + operand.position
+            given = inputs[position]
             assert given is not None
             own = (1,) * (len(shape) - len(given)) + given
             row, own_row = shape[-self.axes :], own[-self.axes :]
@@ -105,21 +129,22 @@ class RowExpression:
                 return None
             if any(a not in (1, b) for a, b in zip(own, shape, strict=True)):
                 return None
+            rows = index_map((), (), 0)
             if operand.by_row:
                 unit = columns if operand.by_column else 1
-                mapping = index_map(own[: -self.axes], shape[: -self.axes], unit)
-                if mapping is None:
-                    return None
-                integers += mapping
-        return integers
+                rows = index_map(own[: -self.axes], shape[: -self.axes], unit)
+            bound.append(RowOperand(start=Ref.input(position), rows=rows))
+        return bound
 
-    def emit(self, k: TileCode, first_input: int | Val) -> Callable[[Val], RowFunction]:
-        """Give a function of the row. The node's inputs are the buffers from `first_input` on."""
-        bases = [k.pointer_at(first_input + o.position, o.dtype) for o in self.operands]
-        maps = [IndexMap(k) if operand.by_row else None for operand in self.operands]
+    def emit(self, k: TileCode, bound: Items[RowOperand]) -> Callable[[Val], RowFunction]:
+        """Give a function that takes a row's number and gives the expression along that row."""
+        pairs = list(zip(self.operands, bound.exactly(len(self.operands)), strict=True))
 
         def at_row(row: Val) -> RowFunction:
-            starts = [b + m(row) if m else b for b, m in zip(bases, maps, strict=True)]
+            starts = [
+                a.start.of(operand.dtype) + (a.rows.offset(k, row) if operand.by_row else 0)
+                for operand, a in pairs
+            ]
             return self._row_function(k, starts)
 
         return at_row

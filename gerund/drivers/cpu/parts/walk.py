@@ -4,6 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    IntegerList,
+    ListOf,
+)
 from gerund.drivers.cpu.dsl import Val
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode
@@ -15,16 +21,28 @@ _TILE_MULTIPLE = 64
 _ROW_COST = 32
 
 
+class WalkAxis(Arguments):
+    size: Integer
+    # For each tensor, in elements.
+    strides: IntegerList
+
+
+class WalkArguments(Arguments):
+    total: Integer
+    per_tile: Integer
+    # At least two, the innermost first.
+    axes: ListOf[WalkAxis]
+
+
 def plan_walk(
     context: Context, axes: Sequence[Axis], cost: int = 1, multiple: int = _TILE_MULTIPLE
-) -> tuple[int, list[int]]:
-    """The number of tiles, and the integers that `Walk` takes; they must be a phase's last."""
+) -> tuple[int, WalkArguments]:
+    """The number of tiles, and what `Walk` takes."""
     total = math.prod([axis[0] for axis in axes])
-    integers = [number for axis in axes for number in axis]
-    if len(axes) == 1:
-        integers += (1,) * len(axes[0])
     tiles, per_tile = context.split(total, cost + _ROW_COST // max(axes[0][0], 1), multiple)
-    return tiles, [total, per_tile, max(len(axes), 2), *integers]
+    padded = axes if len(axes) > 1 else [axes[0], (1,) * len(axes[0])]
+    listed = [WalkAxis(size=size, strides=strides) for size, *strides in padded]
+    return tiles, WalkArguments(total=total, per_tile=per_tile, axes=listed)
 
 
 class Run(NamedTuple):
@@ -36,28 +54,27 @@ class Run(NamedTuple):
 
 
 class Walk:
-    def __init__(self, k: TileCode, tensors: int) -> None:
-        self._k = k
-        self._total, self._per_tile, self._rank = k.integers(3)
-        self._columns, *self.strides = k.integers(tensors + 1)
-        self._rows, *self._row_strides = k.integers(tensors + 1)
-        self._outer = k.remaining_integers()
+    def __init__(self, k: TileCode, a: WalkArguments, tensors: int) -> None:
+        self._k, self._a = k, a
+        columns, rows = a.axes[0], a.axes[1]
+        self._columns, self.strides = columns.size, columns.strides.exactly(tensors)
+        self._rows, self._row_strides = rows.size, rows.strides.exactly(tensors)
 
     def runs(self) -> Iterator[Run]:
         """The loop over this tile's elements."""
-        k, width = self._k, len(self.strides) + 1
-        position = k.variable(k.tile * self._per_tile)
-        end = (position.value + self._per_tile).at_most(self._total)
+        k, axes = self._k, self._a.axes
+        start, end = k.part(self._a.total, self._a.per_tile)
+        position = k.variable(start)
         with k.loop(lambda: position.value < end):
             line, first_column = divmod(position.value, self._columns)
             plane, first_row = divmod(line, self._rows)
             rest, row, column = map(k.variable, (plane, first_row, first_column))
             offsets = [k.variable(first_row * stride) for stride in self._row_strides]
-            for outer in k.range(self._rank - 2):
-                axis = self._outer + outer * width
-                rest.value, index = divmod(rest.value, axis[0])
+            for outer in k.range(2, axes.count):
+                axis = axes[outer]
+                rest.value, index = divmod(rest.value, axis.size)
                 for tensor, offset in enumerate(offsets):
-                    offset.value += index * axis[tensor + 1]
+                    offset.value += index * axis.strides[tensor]
             with k.loop(lambda: (row.value < self._rows) & (position.value < end)):
                 length = (self._columns - column.value).at_most(end - position.value)
                 pairs = zip(offsets, self.strides, strict=True)

@@ -2,14 +2,32 @@
 
 import math
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.attention.tiles import AttendFew, AttendMany
+from gerund.drivers.cpu.arguments import (
+    Ref,
+)
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+    thread_areas,
+)
+from gerund.drivers.cpu.kernels.attention.tiles import (
+    AttendFew,
+    AttendMany,
+    AttentionAreas,
+    AttentionArguments,
+    HeadsArguments,
+)
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.parts.emitter import supports_expression
-from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
+from gerund.drivers.cpu.parts.row_operands import (
+    SINGLE_OR_HALF,
+    RowExpression,
+    is_row_major,
+)
 from gerund.graph import Node
 from gerund.lower.expression import Check
 from gerund.lower.forms import Attention, Heads
@@ -30,9 +48,15 @@ class _View(NamedTuple):
     strides: Sizes
     group: int
 
-    def integers(self, inner_axis: int = 2) -> Sizes:
+    def arguments(self, start: Ref, outer_axis: int = 2) -> HeadsArguments:
         batch, head = (self.strides[axis] * (self.shape[axis] > 1) for axis in (0, 1))
-        return batch, head, self.group, self.strides[inner_axis]
+        return HeadsArguments(
+            start=start,
+            batch_stride=batch,
+            head_stride=head,
+            group=self.group,
+            stride=self.strides[outer_axis],
+        )
 
 
 def _view(shape: Sizes | None, heads: Heads) -> _View:
@@ -82,21 +106,33 @@ class Attend:
         # One more cache line keeps the rows of a strip in different sets of the cache.
         stride = all_keys + 16
         is_few = queries <= _MOST_UNPACKED_QUERIES
-        packed = (0, 0) if is_few else (all_keys * depth + lanes * width, all_features * keys)
-        areas = (*packed, strip * depth + lanes, strip * stride, strip * all_features, strip)
-        *offsets, size = accumulate((area + -area % 16 for area in areas), initial=0)
-        integers = (
-            *(heads, queries, keys, depth, features, blocks, block_rows, strip, stride),
-            *output.integers(),
-            *query.integers(),
-            *key.integers(2 if self._keys_are_rows else 3),
-            *value.integers(),
-            *offsets,
-            *operands,
+        starts, size = thread_areas(
+            keys=0 if is_few else all_keys * depth + lanes * width,
+            values=0 if is_few else all_features * keys,
+            queries=strip * depth + lanes,
+            scores=strip * stride,
+            results=strip * all_features,
+            factors=strip,
         )
-        buffers = (Ref.output(), *map(Ref.input, range(len(inputs))))
+        arguments = AttentionArguments(
+            output=output.arguments(Ref.output()),
+            query=query.arguments(Ref.input(0)),
+            key=key.arguments(Ref.input(1), 2 if self._keys_are_rows else 3),
+            value=value.arguments(Ref.input(2)),
+            heads=heads,
+            queries=queries,
+            keys=keys,
+            depth=depth,
+            features=features,
+            blocks=blocks,
+            block_rows=block_rows,
+            strip=strip,
+            score_stride=stride,
+            areas=AttentionAreas(**starts),
+            score_operands=operands,
+        )
         function = self._few if is_few else self._many
-        return CpuLaunch([Phase(function, batch * heads * blocks, buffers, integers)], 0, size * 4)
+        return CpuLaunch([function.phase(batch * heads * blocks, arguments)], thread_bytes=size)
 
 
 def supports(node: Node) -> bool:

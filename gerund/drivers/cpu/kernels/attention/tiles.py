@@ -5,18 +5,65 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    ListOf,
+    Memory,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma, lane_count, select, transpose
 from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, panel_width, row_tiles
 from gerund.drivers.cpu.kernels.matmul.staging import fill_panel, fill_panel_transposed
 from gerund.drivers.cpu.kernels.softmax import exponentiate, keep_scores
-from gerund.drivers.cpu.parts.row_operands import RowExpression, RowFunction
+from gerund.drivers.cpu.parts.row_operands import RowExpression, RowFunction, RowOperand
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32
 
-# Areas of a thread's scratch memory: keys, values, queries, scores, results, and row statistics.
-AREAS = 6
 _LINE_FLOATS = 16
+
+
+class HeadsArguments(Arguments):
+    """Where the heads of the output or of an operand lie. Strides are in elements."""
+
+    start: Memory
+    batch_stride: Integer
+    head_stride: Integer
+    # How many neighbouring heads of the output share one head of this tensor.
+    group: Integer
+    # Of the axis of a head's matrix that does not lie innermost.
+    stride: Integer
+
+
+class AttentionAreas(Arguments):
+    """Where each area starts in a thread's scratch memory, in floats."""
+
+    keys: Integer
+    values: Integer
+    queries: Integer
+    scores: Integer
+    results: Integer
+    factors: Integer
+
+
+class AttentionArguments(Arguments):
+    output: HeadsArguments
+    query: HeadsArguments
+    key: HeadsArguments
+    value: HeadsArguments
+    heads: Integer
+    queries: Integer
+    keys: Integer
+    # The features of a query or a key, and those of a value.
+    depth: Integer
+    features: Integer
+    # A tile is one of a head's `blocks` of queries, which it takes a `strip` at a time.
+    blocks: Integer
+    block_rows: Integer
+    strip: Integer
+    score_stride: Integer
+    areas: AttentionAreas
+    score_operands: ListOf[RowOperand]
 
 
 class _Matrix(NamedTuple):
@@ -27,23 +74,23 @@ class _Matrix(NamedTuple):
 
 
 class _Head:
-    """The arguments of a tile, which covers some queries of one head."""
+    """What a tile covers: some queries of one head."""
 
-    def __init__(self, k: TileCode, dtypes: tuple[DType, ...]) -> None:
-        heads, self.queries, self.keys, self.depth, self.features = k.integers(5)
-        self.blocks, block_rows, self.strip, self.score_stride = k.integers(4)
-        self.index, block = divmod(k.tile, self.blocks)
-        batch, head = divmod(self.index, heads)
-        self.first = block * block_rows
-        self.last = (self.first + block_rows).at_most(self.queries)
-        matrices, self._head_strides = [], []
-        for dtype in dtypes:
-            batch_stride, head_stride, group, stride = k.integers(4)
-            start = k.pointer(dtype) + (batch * batch_stride + head // group * head_stride)
-            matrices.append(_Matrix(start, stride))
-            self._head_strides.append(head_stride)
-        self.output, self.query, self.key, self.value = matrices
-        self.areas = [k.thread_scratch(FLOAT32) + offset for offset in k.integers(AREAS)]
+    def __init__(self, k: TileCode, a: AttentionArguments, dtypes: tuple[DType, ...]) -> None:
+        self.queries, self.keys, self.depth, self.features = a.queries, a.keys, a.depth, a.features
+        self.index, block = divmod(k.tile, a.blocks)
+        batch, head = divmod(self.index, a.heads)
+        self.first = block * a.block_rows
+        self.last = (self.first + a.block_rows).at_most(a.queries)
+        tensors = (a.output, a.query, a.key, a.value)
+        self._head_strides = [tensor.head_stride for tensor in tensors]
+        self.output, self.query, self.key, self.value = (
+            _Matrix(
+                t.start.of(dtype) + (batch * t.batch_stride + head // t.group * t.head_stride),
+                t.stride,
+            )
+            for t, dtype in zip(tensors, dtypes, strict=True)
+        )
 
     def fetch_next(self, k: TileCode, position: Val) -> None:
         """Prefetch a position of the next head: rows so far apart look random to the hardware."""
@@ -55,8 +102,6 @@ class _Head:
 
 @dataclass(frozen=True)
 class _AttentionSpec:
-    """The buffers are the output and then the node's inputs."""
-
     # Of the output, the query, the key and the value.
     dtypes: tuple[DType, ...]
     scores: RowExpression
@@ -94,17 +139,24 @@ class _AttentionSpec:
 class AttendMany(_AttentionSpec):
     """Packs the head's keys and values, then takes its queries a strip at a time."""
 
-    def emit(self, k: TileCode) -> None:
-        head = _Head(k, self.dtypes)
-        scores_at = self.scores.emit(k, 1)
-        keys, values, queries, scores, results, factors = head.areas
-        width, stride = panel_width(k.machine), head.score_stride
+    def emit(self, k: TileCode, a: AttentionArguments) -> None:
+        head = _Head(k, a, self.dtypes)
+        scores_at = self.scores.emit(k, a.score_operands)
+        scratch, areas = k.thread_scratch(FLOAT32), a.areas
+        keys, values, queries = (
+            scratch + areas.keys,
+            scratch + areas.values,
+            scratch + areas.queries,
+        )
+        scores, results = scratch + areas.scores, scratch + areas.results
+        factors = scratch + areas.factors
+        width, stride = panel_width(k.machine), a.score_stride
         result_stride = head.features.ceil_div(width) * width
-        with k.when((k.previous_tile < 0) | (k.previous_tile // head.blocks != head.index)):
+        with k.when((k.previous_tile < 0) | (k.previous_tile // a.blocks != head.index)):
             self._pack(k, head, keys, values)
 
-        for first in k.range(head.first, head.last, head.strip):
-            rows = (head.last - first).at_most(head.strip)
+        for first in k.range(head.first, head.last, a.strip):
+            rows = (head.last - first).at_most(a.strip)
             for row in k.range(rows):
                 source = head.query.start + (first + row) * head.query.stride
                 for i, lanes in k.vectors(0, head.depth):
@@ -162,9 +214,10 @@ def _multiply(
 class AttendFew(_AttentionSpec):
     """Reads keys and values where they lie, since too few queries would repay packing them."""
 
-    def emit(self, k: TileCode) -> None:
-        head = _Head(k, self.dtypes)
-        scores_at, scores = self.scores.emit(k, 1), head.areas[3]
+    def emit(self, k: TileCode, a: AttentionArguments) -> None:
+        head = _Head(k, a, self.dtypes)
+        scores_at = self.scores.emit(k, a.score_operands)
+        scores = k.thread_scratch(FLOAT32) + a.areas.scores
         for row in k.range(head.first, head.last):
             query = head.query.start + row * head.query.stride
             if self.keys_are_rows:

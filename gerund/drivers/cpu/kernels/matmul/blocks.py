@@ -1,9 +1,19 @@
 """The blocked loop nest of a matrix product, and how it is cut into tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Items,
+    ListOf,
+    Memory,
+    MemoryList,
+    Ref,
+    Untyped,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
@@ -14,7 +24,7 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import (
     panel_width,
     row_tiles,
 )
-from gerund.drivers.cpu.parts.row_operands import IndexMap, RowExpression
+from gerund.drivers.cpu.parts.row_operands import IndexMap, RowExpression, RowOperand
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 
@@ -31,6 +41,35 @@ _SMALLEST_TILE = 8192
 _ROWS_AHEAD = 4
 
 
+class Branch(Arguments):
+    """One of the products that share their left operand."""
+
+    panels: Memory
+    output: Memory
+    # What the arithmetic's correction reads.
+    corrections: MemoryList
+    epilogue: ListOf[RowOperand]
+
+
+class ProductArguments(Arguments):
+    """The integers are those of `Problem` and `Blocking`."""
+
+    left: Memory
+    branches: ListOf[Branch]
+    # Where each matrix of the batch starts, in the rows and in the panels.
+    left_offsets: IndexMap
+    right_offsets: IndexMap
+    rows: Integer
+    columns: Integer
+    depth: Integer
+    panel_size: Integer
+    block_rows: Integer
+    row_blocks: Integer
+    group_panels: Integer
+    groups: Integer
+    chunk: Integer
+
+
 class Arithmetic(Protocol):
     """How sums are made. A step of depth is one 32-bit element of a row."""
 
@@ -45,12 +84,12 @@ class Arithmetic(Protocol):
 
     def tile(self, k: TileCode, rows: int) -> RegisterTile: ...
 
-    def correction(self, k: TileCode, first_buffer: Val) -> Callable[[Val, Val, Lanes], Val]:
+    def correction(self, k: TileCode, sources: Items[Untyped]) -> Callable[[Val, Val, Lanes], Val]:
         """A function of (sums, column, lanes) that gives the product."""
 
 
 class Problem(NamedTuple):
-    """The first integers of `MultiplyBlocks`: the sizes of one matrix of a batch."""
+    """The sizes of one matrix of a batch."""
 
     rows: int
     columns: int
@@ -61,7 +100,7 @@ class Problem(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    """The next integers. A tile is a block of rows by a group of panels of one branch."""
+    """A tile is a block of rows by a group of panels of one branch."""
 
     block_rows: int
     row_blocks: int
@@ -74,6 +113,26 @@ class Blocking(NamedTuple):
 
     def sums_bytes(self, context: Context) -> int:
         return self.block_rows * self.group_panels * panel_width(context.machine) * 4
+
+
+def product_arguments(
+    problem: Problem,
+    blocks: Blocking,
+    left: Ref,
+    branches: Sequence[Branch],
+    offsets: tuple[IndexMap, IndexMap],
+) -> ProductArguments:
+    return ProductArguments(
+        left=left,
+        branches=branches,
+        left_offsets=offsets[0],
+        right_offsets=offsets[1],
+        rows=problem.rows,
+        columns=problem.columns,
+        depth=problem.depth,
+        panel_size=problem.panel_size,
+        **blocks._asdict(),
+    )
 
 
 def even_share(total: int, most: int, multiple: int = 1) -> int:
@@ -126,49 +185,47 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class MultiplyBlocks:
-    """A tile sums its block in scratch memory, then finishes and stores it.
-
-    The buffers are the rows, then for each branch: its panels, its output, what the arithmetic's
-    correction reads, and the node's inputs.
-    """
+    """A tile sums its block in scratch memory, then finishes and stores it."""
 
     arithmetic: Arithmetic
     epilogue: RowExpression
-    # Buffers of a branch before the node's inputs, and in all.
-    first_input: int
-    branch_buffers: int
 
-    def emit(self, k: TileCode) -> None:
-        rows, columns, depth, panel_size, branches = k.integers(len(Problem._fields))
-        block_rows, row_blocks, group_panels, groups, chunk = k.integers(len(Blocking._fields))
-        left_offset, right_offset = IndexMap(k), IndexMap(k)
-        which_rows, within = divmod(k.tile, branches * groups)
-        branch, group = divmod(within, groups)
-        batch, row_block = divmod(which_rows, row_blocks)
-        buffers = branch * self.branch_buffers + 1
+    def emit(self, k: TileCode, a: ProductArguments) -> None:
+        self.emit_around(k, a, lambda block: self._add_up(k, block))
+
+    def emit_around(
+        self, k: TileCode, a: ProductArguments, add_up: Callable[[Block], None]
+    ) -> None:
+        """Find the tile's block, let `add_up` fill its sums, and finish those."""
+        rows, columns, depth, group_panels = a.rows, a.columns, a.depth, a.group_panels
+        tiles_per_block = a.branches.count * a.groups
+        which_rows, within = divmod(k.tile, tiles_per_block)
+        which_branch, group = divmod(within, a.groups)
+        batch, row_block = divmod(which_rows, a.row_blocks)
+        branch = a.branches[which_branch]
 
         width = panel_width(k.machine)
-        first_row, first_column = row_block * block_rows, group * group_panels * width
+        first_row, first_column = row_block * a.block_rows, group * group_panels * width
         breadth = (columns - first_column).at_most(group_panels * width)
-        weights = k.pointer_at(buffers, self.arithmetic.panels) + right_offset(batch)
+        weights = branch.panels.of(self.arithmetic.panels) + a.right_offsets.offset(k, batch)
+        left = a.left.of(self.arithmetic.sums) + a.left_offsets.offset(k, batch)
         block = Block(
-            left=k.pointer(self.arithmetic.sums) + (left_offset(batch) + first_row * depth),
-            rows=(rows - first_row).at_most(block_rows),
+            left=left + first_row * depth,
+            rows=(rows - first_row).at_most(a.block_rows),
             depth=depth,
-            chunk=chunk,
-            right=weights + group * group_panels * panel_size,
+            chunk=a.chunk,
+            right=weights + group * group_panels * a.panel_size,
             panels=breadth.ceil_div(width),
-            panel_size=panel_size,
+            panel_size=a.panel_size,
             sums=k.thread_scratch(self.arithmetic.sums),
             stride=group_panels * width,
-            has_new_rows=(k.previous_tile < 0)
-            | (k.previous_tile // (branches * groups) != which_rows),
+            has_new_rows=(k.previous_tile < 0) | (k.previous_tile // tiles_per_block != which_rows),
         )
-        epilogue = self.epilogue.emit(k, buffers + self.first_input)
-        self.add_up(k, block)
+        epilogue = self.epilogue.emit(k, branch.epilogue)
+        add_up(block)
 
-        output = k.pointer_at(buffers + 1, self.epilogue.expression.dtype)
-        correct = self.arithmetic.correction(k, buffers + 2)
+        output = branch.output.of(self.epilogue.expression.dtype)
+        correct = self.arithmetic.correction(k, branch.corrections)
         # Two registers at a time let the long chains of an activation overlap.
         wide = 2 * k.lanes
         for row in k.range(block.rows):
@@ -180,7 +237,7 @@ class MultiplyBlocks:
                 product = correct(source.load(column, wide), column, lanes)
                 target.store(column, finish(column, lanes, product), lanes)
 
-    def add_up(self, k: TileCode, block: Block) -> None:
+    def _add_up(self, k: TileCode, block: Block) -> None:
         """Each register tile fetches its share of the weights that come next."""
         width, tallest = panel_width(k.machine), self.arithmetic.tallest
         share = k.index(width * block.right.dtype.itemsize).ceil_div(block.rows.ceil_div(tallest))

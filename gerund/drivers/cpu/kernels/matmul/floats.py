@@ -7,17 +7,38 @@ from functools import partial
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Items,
+    Ref,
+    Untyped,
+)
 from gerund.drivers.cpu.dsl import Lanes, Val
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.kernels.matmul import strassen
-from gerund.drivers.cpu.kernels.matmul.blocks import MultiplyBlocks, Problem, plan_blocks
+from gerund.drivers.cpu.kernels.matmul.blocks import (
+    Branch,
+    MultiplyBlocks,
+    Problem,
+    plan_blocks,
+    product_arguments,
+)
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
     TILE_ROWS,
     RegisterTile,
     pack_panels,
     panel_width,
 )
-from gerund.drivers.cpu.kernels.matmul.staging import StagePanels, StageRows
+from gerund.drivers.cpu.kernels.matmul.staging import (
+    PanelsArguments,
+    RowsArguments,
+    StagePanels,
+    StageRows,
+)
 from gerund.drivers.cpu.parts.emitter import supports_expression
 from gerund.drivers.cpu.parts.row_operands import (
     SINGLE_OR_HALF,
@@ -44,7 +65,7 @@ class FloatArithmetic:
     def tile(self, k: TileCode, rows: int) -> RegisterTile:
         return RegisterTile(k, rows)
 
-    def correction(self, k: TileCode, first_buffer: Val) -> Callable[[Val, Val, Lanes], Val]:
+    def correction(self, k: TileCode, sources: Items[Untyped]) -> Callable[[Val, Val, Lanes], Val]:
         return lambda sums, column, lanes: sums
 
 
@@ -65,16 +86,16 @@ class MatMul:
             context.pack(("panels", *layout), [w], partial(pack_panels, w, *layout))
             for w in weights
         ]
-        self._stage_rows = self._stage_panels = 0
+        self._stage_rows, self._stage_panels = None, None
         if left != FLOAT32 or form.transpose_a:
             self._stage_rows = context.compile(StageRows(left, FLOAT32, form.transpose_a))
         if not self._weights:
             self._stage_panels = context.compile(StagePanels(right, form.transpose_b))
         self._epilogue = RowExpression.of(form.epilogue, node)
         arithmetic = FloatArithmetic(right if self._weights else FLOAT32)
-        settings = (arithmetic, self._epilogue, 2, 2 + self._inputs)
-        self._multiply = context.compile(MultiplyBlocks(*settings))
-        self._strassen = context.compile(strassen.MultiplyByStrassen(*settings)) if is_large else 0
+        spec = MultiplyBlocks(arithmetic, self._epilogue)
+        self._multiply = context.compile(spec)
+        self._strassen = context.compile(strassen.MultiplyByStrassen(spec)) if is_large else None
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
@@ -85,7 +106,6 @@ class MatMul:
         batch = np.broadcast_shapes(left[:-2], right[:-2]) if len(right) > 2 else left[:-2]
         if not depth or math.prod(output) != math.prod(batch) * rows * columns:
             return None
-        operands = self._epilogue.bind(inputs, output, columns)
         if len(b) == 1 and self._epilogue.operands:
             return None
 
@@ -93,8 +113,16 @@ class MatMul:
         if self._stage_rows:
             count = math.prod(left[:-1])
             tiles, per_tile = self._context.split(count, depth)
-            integers = (rows, depth, depth, count, per_tile)
-            phases.append(Phase(self._stage_rows, tiles, (source, Ref.scratch()), integers))
+            staging = RowsArguments(
+                matrices=source,
+                staged=Ref.scratch(),
+                rows=rows,
+                depth=depth,
+                padded=depth,
+                count=count,
+                per_tile=per_tile,
+            )
+            phases.append(self._stage_rows.phase(tiles, staging))
             source, scratch_bytes = Ref.scratch(), -(-count * depth * 4 // ALIGNMENT) * ALIGNMENT
         panels = -(-columns // self._width)
         panel_size, sources = depth * self._width, [Ref.packed(w) for w in self._weights]
@@ -102,30 +130,46 @@ class MatMul:
             panel_size += self._context.machine.lanes * self._width
             count, sources = math.prod(right[:-2]) * panels, [Ref.scratch(scratch_bytes)]
             tiles, per_tile = self._context.split(count, panel_size)
-            sizes = (depth, columns, panels, panel_size, count, per_tile)
-            phases.append(Phase(self._stage_panels, tiles, (Ref.input(1), sources[0]), sizes))
+            packing = PanelsArguments(
+                matrices=Ref.input(1),
+                staged=sources[0],
+                depth=depth,
+                columns=columns,
+                panels=panels,
+                panel_size=panel_size,
+                count=count,
+                per_tile=per_tile,
+            )
+            phases.append(self._stage_panels.phase(tiles, packing))
             scratch_bytes += count * panel_size * 4
+
+        branches = []
+        for number, weights in enumerate(sources):
+            operands = self._epilogue.bind(inputs, output, columns, number * self._inputs)
+            if operands is None:
+                return None
+            branches.append(
+                Branch(panels=weights, output=Ref.output(number), corrections=(), epilogue=operands)
+            )
 
         if math.prod(right[:-2]) == 1:
             rows, batch = rows * math.prod(batch), ()
-        left_map = index_map(left[:-2], batch, rows * depth)
-        right_map = index_map(right[:-2], batch, panels * panel_size)
-        if operands is None or left_map is None or right_map is None:
-            return None
+        offsets = (
+            index_map(left[:-2], batch, rows * depth),
+            index_map(right[:-2], batch, panels * panel_size),
+        )
         count = math.prod(batch)
         problem = Problem(rows, columns, depth, panel_size, self._branches)
         if self._strassen and strassen.pays(self._context, problem):
-            function = self._strassen
             blocks, areas, thread_bytes = strassen.plan_strassen(self._context, problem)
+            product = product_arguments(problem, blocks, source, branches, offsets)
+            arguments = strassen.StrassenArguments(product=product, areas=areas)
+            phases.append(self._strassen.phase(count * blocks.tiles(problem), arguments))
         else:
-            function, blocks = self._multiply, plan_blocks(self._context, count, problem)
-            areas, thread_bytes = [], blocks.sums_bytes(self._context)
-        buffers = [source]
-        for branch, weights in enumerate(sources):
-            own = range(branch * self._inputs, (branch + 1) * self._inputs)
-            buffers += [weights, Ref.output(branch), *map(Ref.input, own)]
-        numbers = (*problem, *blocks, *left_map, *right_map, *operands, *areas)
-        phases.append(Phase(function, count * blocks.tiles(problem), buffers, numbers))
+            blocks = plan_blocks(self._context, count, problem)
+            thread_bytes = blocks.sums_bytes(self._context)
+            product = product_arguments(problem, blocks, source, branches, offsets)
+            phases.append(self._multiply.phase(count * blocks.tiles(problem), product))
         return CpuLaunch(phases, scratch_bytes, thread_bytes)
 
 

@@ -7,12 +7,28 @@ from functools import partial
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Items,
+    Ref,
+    Untyped,
+)
 from gerund.drivers.cpu.dsl import Lanes, Val
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
-from gerund.drivers.cpu.kernels.matmul.blocks import MultiplyBlocks, Problem, plan_blocks
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
+from gerund.drivers.cpu.kernels.matmul.blocks import (
+    Branch,
+    MultiplyBlocks,
+    Problem,
+    plan_blocks,
+    product_arguments,
+)
 from gerund.drivers.cpu.kernels.matmul.integer_dots import Dot, choose_dot
 from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, pack_panels, panel_width
-from gerund.drivers.cpu.kernels.matmul.staging import StageRows
+from gerund.drivers.cpu.kernels.matmul.staging import RowsArguments, StageRows
 from gerund.drivers.cpu.parts.emitter import supports_expression
 from gerund.drivers.cpu.parts.row_operands import RowExpression, index_map, is_row_major
 from gerund.drivers.cpu.tile import TileCode
@@ -23,9 +39,6 @@ from gerund.ops.core.operator import dtype_of
 
 OP_TYPES = frozenset({"MatMulInteger"})
 
-# A branch's panels, output and column sums come before the node's inputs.
-_FIRST_INPUT = 3
-
 
 @dataclass(frozen=True)
 class IntegerArithmetic:
@@ -33,7 +46,7 @@ class IntegerArithmetic:
 
     dot: Dot
     source: DType
-    zero_point: int | None
+    has_zero_point: bool
     sums: DType = INT32
     panels: DType = INT32
 
@@ -51,10 +64,12 @@ class IntegerArithmetic:
     def tile(self, k: TileCode, rows: int) -> RegisterTile:
         return RegisterTile(k, rows, dtype=INT32, multiply_add=partial(self.dot.emit, k))
 
-    def correction(self, k: TileCode, first_buffer: Val) -> Callable[[Val, Val, Lanes], Val]:
-        column_sums, zero = k.pointer_at(first_buffer, INT32), k.constant(self.shift, INT32)
-        if self.zero_point is not None:
-            zero += k.pointer_at(first_buffer + 1 + self.zero_point, self.source)[0].to(INT32)
+    def correction(self, k: TileCode, sources: Items[Untyped]) -> Callable[[Val, Val, Lanes], Val]:
+        """The sources are the sums of the weights' columns, and the rows' zero point if any."""
+        first, *zero_points = sources.exactly(1 + self.has_zero_point)
+        column_sums, zero = first.of(INT32), k.constant(self.shift, INT32)
+        for zero_point in zero_points:
+            zero += zero_point.of(self.source)[0].to(INT32)
         return lambda sums, column, lanes: sums - column_sums.load(column, lanes) * zero
 
 
@@ -76,41 +91,59 @@ class IntegerMatMul:
             )
             for pair, weights in zip(sources, centred, strict=True)
         ]
-        arithmetic = IntegerArithmetic(dot, dtype_of(node), form.a_zero_point)
-        self._stage = 0
+        arithmetic = IntegerArithmetic(dot, dtype_of(node), form.a_zero_point is not None)
+        self._stage = None
         if dot.left != dtype_of(node) or len(centred[0]) % dot.step:
             self._stage = context.compile(
                 StageRows(dtype_of(node), dot.left, shift=arithmetic.shift)
             )
         self._epilogue = RowExpression.of(form.epilogue, node)
-        self._multiply = context.compile(
-            MultiplyBlocks(arithmetic, self._epilogue, _FIRST_INPUT, _FIRST_INPUT + self._inputs)
-        )
+        self._multiply = context.compile(MultiplyBlocks(arithmetic, self._epilogue))
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
         assert a is not None and b is not None and output is not None
         rows, (depth, columns) = math.prod(a[:-1]), b
-        operands = self._epilogue.bind(inputs, output, columns)
-        if operands is None or math.prod(output) != rows * columns:
+        if math.prod(output) != rows * columns:
             return None
         steps = -(-depth // self._dot.step)
         phases, source = [], Ref.input(0)
         if self._stage:
             tiles, per_tile = self._context.split(rows, depth // 2)
-            sizes = (rows, depth, steps * self._dot.step, rows, per_tile)
-            phases.append(Phase(self._stage, tiles, (source, Ref.scratch()), sizes))
+            staging = RowsArguments(
+                matrices=source,
+                staged=Ref.scratch(),
+                rows=rows,
+                depth=depth,
+                padded=steps * self._dot.step,
+                count=rows,
+                per_tile=per_tile,
+            )
+            phases.append(self._stage.phase(tiles, staging))
             source = Ref.scratch()
-        buffers = [source]
-        for branch, (panels, column_sums) in enumerate(self._packed):
-            own = map(Ref.input, range(branch * self._inputs, (branch + 1) * self._inputs))
-            buffers += [Ref.packed(panels), Ref.output(branch), Ref.packed(column_sums), *own]
+        branches = []
+        for number, (panels, column_sums) in enumerate(self._packed):
+            first_input = number * self._inputs
+            operands = self._epilogue.bind(inputs, output, columns, first_input)
+            if operands is None:
+                return None
+            corrections = [Ref.packed(column_sums)]
+            if self._form.a_zero_point is not None:
+                corrections.append(Ref.input(first_input + self._form.a_zero_point))
+            branches.append(
+                Branch(
+                    panels=Ref.packed(panels),
+                    output=Ref.output(number),
+                    corrections=corrections,
+                    epilogue=operands,
+                )
+            )
         panel_size = steps * panel_width(self._context.machine)
         problem = Problem(rows, columns, steps, panel_size, len(self._packed))
         blocks = plan_blocks(self._context, 1, problem)
-        unbatched = index_map((), (), 0) or []
-        numbers = (*problem, *blocks, *unbatched, *unbatched, *operands)
-        phases.append(Phase(self._multiply, blocks.tiles(problem), buffers, numbers))
+        unbatched = index_map((), (), 0)
+        product = product_arguments(problem, blocks, source, branches, (unbatched, unbatched))
+        phases.append(self._multiply.phase(blocks.tiles(problem), product))
         scratch_bytes = rows * steps * 4 if self._stage else 0
         return CpuLaunch(phases, scratch_bytes, blocks.sums_bytes(self._context))
 

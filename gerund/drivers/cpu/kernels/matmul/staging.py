@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+)
 from gerund.drivers.cpu.dsl import Code, Pointer, Val, transpose
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.tile import TileCode
@@ -40,6 +45,19 @@ def fill_panel_transposed(
                 panel.store((i + offset) * width + first, vector)
 
 
+class PanelsArguments(Arguments):
+    matrices: Memory
+    staged: Memory
+    depth: Integer
+    columns: Integer
+    # The panels of one matrix, and the elements from one to the next.
+    panels: Integer
+    panel_size: Integer
+    # The panels of all matrices.
+    count: Integer
+    per_tile: Integer
+
+
 @dataclass(frozen=True)
 class StagePanels:
     """Each tile fills one float32 panel of a batch of right operands."""
@@ -47,18 +65,30 @@ class StagePanels:
     dtype: DType
     transposed: bool
 
-    def emit(self, k: TileCode) -> None:
-        matrices, staged = k.pointer(self.dtype), k.pointer(FLOAT32)
-        depth, columns, panels, panel_size, count, per_tile = k.integers(6)
+    def emit(self, k: TileCode, a: PanelsArguments) -> None:
+        matrices, staged = a.matrices.of(self.dtype), a.staged.of(FLOAT32)
+        depth, columns = a.depth, a.columns
         width = panel_width(k.machine)
-        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
-            batch, panel = divmod(position, panels)
+        for position in k.range(*k.part(a.count, a.per_tile)):
+            batch, panel = divmod(position, a.panels)
             matrix, first = matrices + batch * depth * columns, panel * width
-            target, left = staged + position * panel_size, columns - first
+            target, left = staged + position * a.panel_size, columns - first
             if self.transposed:
                 fill_panel_transposed(k, target, matrix + first * depth, depth, depth, left)
             else:
                 fill_panel(k, target, matrix + first, columns, depth, left)
+
+
+class RowsArguments(Arguments):
+    matrices: Memory
+    staged: Memory
+    rows: Integer
+    depth: Integer
+    # The length of a staged row.
+    padded: Integer
+    # The rows of all matrices.
+    count: Integer
+    per_tile: Integer
 
 
 @dataclass(frozen=True)
@@ -71,14 +101,14 @@ class StageRows:
     # Added to integers, to change their signedness.
     shift: int = 0
 
-    def emit(self, k: TileCode) -> None:
-        matrices, staged = k.pointer(self.source), k.pointer(self.target)
-        rows, depth, padded, count, per_tile = k.integers(5)
+    def emit(self, k: TileCode, a: RowsArguments) -> None:
+        matrices, staged = a.matrices.of(self.source), a.staged.of(self.target)
+        rows, depth, padded = a.rows, a.depth, a.padded
 
         def convert(value: Val) -> Val:
             return value if value.is_float else value.to(self.target) + self.shift
 
-        for position in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(count)):
+        for position in k.range(*k.part(a.count, a.per_tile)):
             target = staged + position * padded
             if self.transposed:
                 batch, row = divmod(position, rows)

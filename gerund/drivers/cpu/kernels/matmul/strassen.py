@@ -8,19 +8,23 @@ disturbs its partner beyond rounding. Weights are packed as for any product.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, reduce, select
-from gerund.drivers.cpu.kernel import Context
+from gerund.drivers.cpu.kernel import Context, thread_areas
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     CHUNK_BYTES,
     Block,
     Blocking,
     MultiplyBlocks,
     Problem,
+    ProductArguments,
     even_share,
 )
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTile, panel_width
@@ -58,6 +62,22 @@ def _quarters(p: list[Val]) -> tuple[tuple[Val, Val], ...]:
     return ((p[4] - p[0]) - (p[3] + p[6]), p[2] + p[4]), (p[1] - p[3], p[0] + p[1] + (p[2] + p[5]))
 
 
+class StrassenAreas(Arguments):
+    """Where each area starts in a thread's scratch memory, in floats. The sums come first."""
+
+    sums: Integer
+    difference: Integer
+    products: Integer
+    staged: Integer
+    magnitudes: Integer
+    scales: Integer
+
+
+class StrassenArguments(Arguments):
+    product: ProductArguments
+    areas: StrassenAreas
+
+
 def suits(weights: Array) -> bool:
     """Whether a [depth, columns] matrix is large and even enough to keep its accuracy."""
     if weights.ndim != 2 or weights.dtype != FLOAT32 or len(weights) % (2 * _RUN):
@@ -77,8 +97,8 @@ def pays(context: Context, problem: Problem) -> bool:
     return problem.rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS_PER_THREAD * context.threads
 
 
-def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, list[int], int]:
-    """The blocking, the further integers, and the scratch bytes of a thread."""
+def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, StrassenAreas, int]:
+    """The blocking, the areas, and the scratch bytes of a thread."""
     width = panel_width(context.machine)
     block_rows = even_share(problem.rows, _MOST_ROWS, 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
@@ -87,16 +107,15 @@ def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, list[in
     chunk = even_share(problem.depth, CHUNK_BYTES // (2 * width), 2 * _RUN)
     blocking = Blocking(block_rows, row_blocks, 2 * group, -(-pairs // group), chunk)
     height = block_rows // 2 + TILE_ROWS
-    areas = (
-        blocking.sums_bytes(context) // 4,
-        chunk // 2 * width,
-        _PRODUCTS * height * group * width,
-        _PRODUCTS * (height * problem.depth // 2 + -(-problem.depth // chunk) * _GAP),
-        2 * height,
-        2 * height,
+    starts, size = thread_areas(
+        sums=blocking.sums_bytes(context) // 4,
+        difference=chunk // 2 * width,
+        products=_PRODUCTS * height * group * width,
+        staged=_PRODUCTS * (height * problem.depth // 2 + -(-problem.depth // chunk) * _GAP),
+        magnitudes=2 * height,
+        scales=2 * height,
     )
-    *offsets, size = accumulate(area + -area % 16 for area in areas)
-    return blocking, offsets, 4 * size
+    return blocking, StrassenAreas(**starts), size
 
 
 class _Areas(NamedTuple):
@@ -109,22 +128,33 @@ class _Areas(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MultiplyByStrassen(MultiplyBlocks):
-    def add_up(self, k: TileCode, block: Block) -> None:
-        code = _Strassen(k, block)
-        with k.when(block.has_new_rows):
-            code.measure_rows()
-            code.stage_rows()
-        code.multiply()
-        code.combine()
-        code.redo_infinite_rows()
+class MultiplyByStrassen:
+    blocks: MultiplyBlocks
+
+    def emit(self, k: TileCode, a: StrassenArguments) -> None:
+        def add_up(block: Block) -> None:
+            code = _Strassen(k, block, a.areas)
+            with k.when(block.has_new_rows):
+                code.measure_rows()
+                code.stage_rows()
+            code.multiply()
+            code.combine()
+            code.redo_infinite_rows()
+
+        self.blocks.emit_around(k, a.product, add_up)
 
 
 class _Strassen:
-    def __init__(self, k: TileCode, block: Block) -> None:
+    def __init__(self, k: TileCode, block: Block, starts: StrassenAreas) -> None:
         self.k, self.block, self.width = k, block, panel_width(k.machine)
-        areas = _Areas(*(k.thread_scratch(FLOAT32) + k.integer() for _ in _Areas._fields))
-        self.areas = areas._replace(magnitudes=areas.magnitudes.view(INT32))
+        scratch = k.thread_scratch(FLOAT32)
+        self.areas = _Areas(
+            difference=scratch + starts.difference,
+            products=scratch + starts.products,
+            staged=scratch + starts.staged,
+            magnitudes=(scratch + starts.magnitudes).view(INT32),
+            scales=scratch + starts.scales,
+        )
         # Pairs of rows go into tiles of two heights, the taller first, which may cover a few more.
         self.pairs = block.rows.ceil_div(2)
         self.tiles = self.pairs.ceil_div(TILE_ROWS)

@@ -5,10 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Val, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Phase,
+    Shapes,
+)
 from gerund.drivers.cpu.kernels.movement.strided import Element, is_copyable
-from gerund.drivers.cpu.parts.walk import Walk, plan_walk
+from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import INT64
@@ -19,7 +31,6 @@ from gerund.plan.layouts import coalesce, strides_of
 
 OP_TYPES = frozenset({"Gather", "GatherElements"})
 
-_BUFFERS = (Ref.output(), Ref.input(0), Ref.input(1))
 # What finding a slice costs, in elements copied.
 LOOKUP_COST = 16
 
@@ -35,21 +46,42 @@ def in_range(k: TileCode, given: Val, size: Val) -> Iterator[Val]:
         k.fault(given)
 
 
+class SlicesArguments(Arguments):
+    output: Memory
+    data: Memory
+    indices: Memory
+    slices: Integer
+    per_tile: Integer
+    # How many indices there are, the size of the axis that they pick from, and a slice's elements.
+    picks: Integer
+    size: Integer
+    length: Integer
+
+
 @dataclass(frozen=True)
 class GatherSlices:
     element: Element
     index: DType
 
-    def emit(self, k: TileCode) -> None:
-        output, data = self.element.pointer(k), self.element.pointer(k)
-        indices = k.pointer(self.index)
-        slices, per_tile, picks, size, length = k.integers(5)
-        first = k.tile * per_tile
-        for position in k.range(first, (first + per_tile).at_most(slices)):
-            outer, pick = divmod(position, picks)
-            with in_range(k, indices[pick], size) as index:
-                source = data + (outer * size + index) * length
+    def emit(self, k: TileCode, a: SlicesArguments) -> None:
+        output, data = a.output.of(self.element.bits), a.data.of(self.element.bits)
+        indices, length = a.indices.of(self.index), a.length
+        for position in k.range(*k.part(a.slices, a.per_tile)):
+            outer, pick = divmod(position, a.picks)
+            with in_range(k, indices[pick], a.size) as index:
+                source = data + (outer * a.size + index) * length
                 self.element.copy(k, output + position * length, source, length, (1, 1))
+
+
+class ElementsArguments(Arguments):
+    output: Memory
+    data: Memory
+    indices: Memory
+    # Of the axis that the indices pick from.
+    size: Integer
+    stride: Integer
+    # Over the output, and the data at index 0.
+    walk: WalkArguments
 
 
 @dataclass(frozen=True)
@@ -57,15 +89,13 @@ class GatherElements:
     element: Element
     index: DType
 
-    def emit(self, k: TileCode) -> None:
-        output, data = self.element.pointer(k), self.element.pointer(k)
-        indices = k.pointer(self.index)
-        size, stride = k.integers(2)
-        walk = Walk(k, 2)
+    def emit(self, k: TileCode, a: ElementsArguments) -> None:
+        output, data = a.output.of(self.element.bits), a.data.of(self.element.bits)
+        indices, walk = a.indices.of(self.index), Walk(k, a.walk, 2)
         for (at, data_at), length, _ in walk.runs():
             for i in k.range(length):
-                with in_range(k, indices[at + i], size) as index:
-                    found = data_at + i * walk.strides[1] + index * stride
+                with in_range(k, indices[at + i], a.size) as index:
+                    found = data_at + i * walk.strides[1] + index * a.stride
                     output[at + i] = self.element.load(k, data, found)
 
 
@@ -73,36 +103,64 @@ class Gather:
     name = "gather"
 
     def __init__(self, node: Node, context: Context) -> None:
-        self._node = node
-        self._context = context
-        spec = GatherSlices if node.op_type == "Gather" else GatherElements
-        self._function = context.compile(spec(Element.of(node.output, context), dtype_of(node, 1)))
+        self._node, self._context = node, context
+        spec = GatherSlices(Element.of(node.output, context), dtype_of(node, 1))
+        self._function = context.compile(spec)
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
         data, indices = inputs
         assert data is not None and indices is not None
         axis = axis_of(self._node, len(data))
-        size, length = data[axis], math.prod(data[axis + 1 :])
-        if self._node.op_type == "Gather":
-            picks = math.prod(indices)
-            slices = math.prod(data[:axis]) * picks
-            tiles, per_tile = self._context.split(slices, length + LOOKUP_COST)
-            integers = [slices, per_tile, picks, size, length]
-        else:
-            strides = strides_of(data, None)
-            strides[axis] = 0
-            axes = coalesce(indices, (strides_of(indices, None), strides))
-            tiles, walk = plan_walk(self._context, axes, LOOKUP_COST // 2)
-            integers = [size, length, *walk]
-        return CpuLaunch(
-            [Phase(self._function, tiles, _BUFFERS, integers)],
-            explain=lambda index: str(index_error(index, size)),
+        length, picks = math.prod(data[axis + 1 :]), math.prod(indices)
+        slices = math.prod(data[:axis]) * picks
+        tiles, per_tile = self._context.split(slices, length + LOOKUP_COST)
+        arguments = SlicesArguments(
+            output=Ref.output(),
+            data=Ref.input(0),
+            indices=Ref.input(1),
+            slices=slices,
+            per_tile=per_tile,
+            picks=picks,
+            size=data[axis],
+            length=length,
         )
+        return _launch(self._function.phase(tiles, arguments), data[axis])
+
+
+class GatherEach:
+    name = "gather"
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self._node, self._context = node, context
+        spec = GatherElements(Element.of(node.output, context), dtype_of(node, 1))
+        self._function = context.compile(spec)
+
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
+        data, indices = inputs
+        assert data is not None and indices is not None
+        axis = axis_of(self._node, len(data))
+        strides = strides_of(data, None)
+        strides[axis] = 0
+        axes = coalesce(indices, (strides_of(indices, None), strides))
+        tiles, walk = plan_walk(self._context, axes, LOOKUP_COST // 2)
+        arguments = ElementsArguments(
+            output=Ref.output(),
+            data=Ref.input(0),
+            indices=Ref.input(1),
+            size=data[axis],
+            stride=math.prod(data[axis + 1 :]),
+            walk=walk,
+        )
+        return _launch(self._function.phase(tiles, arguments), data[axis])
+
+
+def _launch(phase: Phase, size: int) -> CpuLaunch:
+    return CpuLaunch([phase], explain=lambda index: str(index_error(index, size)))
 
 
 def supports(node: Node) -> bool:
     return not node.domain and node.op_type in OP_TYPES and is_copyable(node.output)
 
 
-def prepare(node: Node, context: Context) -> Gather:
-    return Gather(node, context)
+def prepare(node: Node, context: Context) -> Gather | GatherEach:
+    return (Gather if node.op_type == "Gather" else GatherEach)(node, context)

@@ -5,8 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    IntegerList,
+    Items,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.kernels.movement.gather import LOOKUP_COST, in_range
 from gerund.drivers.cpu.kernels.movement.strided import Copier, Element, is_copyable
 from gerund.drivers.cpu.tile import TileCode
@@ -18,17 +31,28 @@ OP_TYPES = frozenset({"GatherND", "ScatterND"})
 
 
 @contextmanager
-def _slice_at(
-    k: TileCode, batch: Val, indices: Pointer, sizes: Pointer, depth: Val
-) -> Iterator[Val]:
+def _slice_at(k: TileCode, batch: Val, indices: Pointer, sizes: Items[Val]) -> Iterator[Val]:
     """A block that runs with the number of the slice, if every index is in range."""
     number, valid = k.variable(batch), k.variable(0)
-    for axis in k.range(depth):
+    for axis in k.range(sizes.count):
         with in_range(k, indices[axis], sizes[axis]) as index:
             number.value = number.value * sizes[axis] + index
             valid.value += 1
-    with k.when(valid.value == depth):
+    with k.when(valid.value == sizes.count):
         yield number.value
+
+
+class MoveArguments(Arguments):
+    target: Memory
+    source: Memory
+    indices: Memory
+    slices: Integer
+    per_tile: Integer
+    per_batch: Integer
+    # The elements of a slice.
+    length: Integer
+    # Of the axes that a tuple of indices picks from.
+    sizes: IntegerList
 
 
 @dataclass(frozen=True)
@@ -39,13 +63,11 @@ class MoveSlices:
     index: DType
     scatters: bool
 
-    def emit(self, k: TileCode) -> None:
-        target, source = self.element.pointer(k), self.element.pointer(k)
-        indices = k.pointer(self.index)
-        slices, per_tile, per_batch, length, depth = k.integers(5)
-        sizes, first = k.remaining_integers(), k.tile * per_tile
-        for i in k.range(first, (first + per_tile).at_most(slices)):
-            with _slice_at(k, i // per_batch, indices + i * depth, sizes, depth) as place:
+    def emit(self, k: TileCode, a: MoveArguments) -> None:
+        target, source = a.target.of(self.element.bits), a.source.of(self.element.bits)
+        indices, length = a.indices.of(self.index), a.length
+        for i in k.range(*k.part(a.slices, a.per_tile)):
+            with _slice_at(k, i // a.per_batch, indices + i * a.sizes.count, a.sizes) as place:
                 to, start = (place, i) if self.scatters else (i, place)
                 self.element.copy(k, target + to * length, source + start * length, length, (1, 1))
 
@@ -63,7 +85,7 @@ class Indexing:
         data, indices = inputs[:2]
         assert data is not None and indices is not None
         named = named_slices(self._node, data, indices)
-        (slices, per_batch, length, sizes), depth = named, indices[-1]
+        slices, per_batch, length, sizes = named
         phases = []
         if self._copier:
             phases.append(
@@ -72,10 +94,19 @@ class Indexing:
             # One tile, so that of two updates to one place the later always wins.
             tiles, per_tile, source = 1, slices, Ref.input(2)
         else:
-            tiles, per_tile = self._context.split(slices, length + depth * LOOKUP_COST)
+            tiles, per_tile = self._context.split(slices, length + len(sizes) * LOOKUP_COST)
             source = Ref.input(0)
-        integers = (slices, per_tile, per_batch, length, depth, *sizes)
-        phases.append(Phase(self._function, tiles, (Ref.output(), source, Ref.input(1)), integers))
+        arguments = MoveArguments(
+            target=Ref.output(),
+            source=source,
+            indices=Ref.input(1),
+            slices=slices,
+            per_tile=per_tile,
+            per_batch=per_batch,
+            length=length,
+            sizes=sizes,
+        )
+        phases.append(self._function.phase(tiles, arguments))
         return CpuLaunch(phases, explain=named.explain)
 
 

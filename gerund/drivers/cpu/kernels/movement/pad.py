@@ -1,6 +1,9 @@
 """Pad: a copy of the interior, then a copy for each border."""
 
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes, operands_of
+from gerund.drivers.cpu.arguments import (
+    Ref,
+)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, operands_of
 from gerund.drivers.cpu.kernels.movement.strided import Copier, is_copyable
 from gerund.graph import Node
 from gerund.ops.core.operator import dtype_of

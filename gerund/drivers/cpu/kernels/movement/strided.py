@@ -6,10 +6,16 @@ from functools import partial
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, shuffle, transpose
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Function, Phase
 from gerund.drivers.cpu.parts.emitter import check
-from gerund.drivers.cpu.parts.walk import Walk, plan_walk
+from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Value
 from gerund.lower.expression import Check, check_for
@@ -19,19 +25,27 @@ from gerund.plan.layouts import Axis, coalesce
 _SQUARE = 32
 
 
+class BytesArguments(Arguments):
+    target: Memory
+    source: Memory
+    size: Integer
+    per_tile: Integer
+
+
 @dataclass(frozen=True)
 class CopyBytes:
-    def emit(self, k: TileCode) -> None:
-        target, source = k.pointer(np.uint8), k.pointer(np.uint8)
-        size, per_tile = k.integers(2)
-        start = k.tile * per_tile
-        (target + start).copy_from(source + start, per_tile.at_most(size - start))
+    def emit(self, k: TileCode, a: BytesArguments) -> None:
+        target, source = a.target.of(np.uint8), a.source.of(np.uint8)
+        start, stop = k.part(a.size, a.per_tile)
+        (target + start).copy_from(source + start, stop - start)
 
 
 def copy_bytes(context: Context, size: int) -> CpuLaunch:
     tiles, words = context.split(-(-size // 8), multiple=8)
-    refs = (Ref.output(), Ref.input(0))
-    return CpuLaunch([Phase(context.compile(CopyBytes()), tiles, refs, (size, 8 * words))])
+    arguments = BytesArguments(
+        target=Ref.output(), source=Ref.input(0), size=size, per_tile=8 * words
+    )
+    return CpuLaunch([context.compile(CopyBytes()).phase(tiles, arguments)])
 
 
 @dataclass(frozen=True)
@@ -48,8 +62,10 @@ class Element:
         unchecked = np.dtype(f"u{value.dtype.itemsize}")
         return Element(unchecked if kind is Check.NONE else value.dtype, kind)
 
-    def pointer(self, k: TileCode) -> Pointer:
-        return k.pointer(f"u{self.dtype.itemsize}")
+    @property
+    def bits(self) -> DType:
+        """The type that the elements are moved as."""
+        return np.dtype(f"u{self.dtype.itemsize}")
 
     def load(self, k: TileCode, source: Pointer, offset: int | Val, lanes: int = 1) -> Val:
         """The bits as they are, even those of a NaN."""
@@ -91,15 +107,32 @@ def is_copyable(value: Value) -> bool:
     return value.dtype is not None and value.dtype.itemsize <= 8
 
 
+class RunsArguments(Arguments):
+    target: Memory
+    source: Memory
+    walk: WalkArguments
+
+
 @dataclass(frozen=True)
 class CopyRuns:
     element: Element
 
-    def emit(self, k: TileCode) -> None:
-        target, source = self.element.pointer(k), self.element.pointer(k)
-        walk = Walk(k, 2)
+    def emit(self, k: TileCode, a: RunsArguments) -> None:
+        target, source = a.target.of(self.element.bits), a.source.of(self.element.bits)
+        walk = Walk(k, a.walk, 2)
         for (target_at, source_at), length, _ in walk.runs():
             self.element.copy(k, target + target_at, source + source_at, length, walk.strides)
+
+
+class TransposeArguments(Arguments):
+    target: Memory
+    source: Memory
+    rows: Integer
+    columns: Integer
+    # Between the target's rows, and between the source's columns.
+    row_stride: Integer
+    column_stride: Integer
+    squares: WalkArguments
 
 
 @dataclass(frozen=True)
@@ -108,12 +141,12 @@ class CopyTransposed:
 
     element: Element
 
-    def emit(self, k: TileCode) -> None:
+    def emit(self, k: TileCode, a: TransposeArguments) -> None:
         load = partial(self.element.load, k)
-        target, source = self.element.pointer(k), self.element.pointer(k)
-        rows, columns, row_stride, column_stride = k.integers(4)
+        target, source = a.target.of(self.element.bits), a.source.of(self.element.bits)
+        rows, columns, row_stride, column_stride = a.rows, a.columns, a.row_stride, a.column_stride
         # Two more "tensors" count the first row and column of a square.
-        walk = Walk(k, 4)
+        walk = Walk(k, a.squares, 4)
         side = 8 if k.lanes >= 8 and source.dtype.itemsize < 8 else 4
 
         def block(to: Pointer, start: Pointer, row: Val, column: Val) -> None:
@@ -166,12 +199,17 @@ class Copier:
         if self._transposed and target_stride == 1 and source_stride > 1:
             for across in axes:
                 if across[2] == 1:
-                    return self._transpose(self._transposed, axes, across, (target, source))
-        tiles, integers = plan_walk(self._context, axes, 1 if abs(source_stride) <= 1 else 4)
-        return Phase(self._runs, tiles, (target, source), integers)
+                    return self._transpose(self._transposed, axes, across, target, source)
+        tiles, walk = plan_walk(self._context, axes, 1 if abs(source_stride) <= 1 else 4)
+        return self._runs.phase(tiles, RunsArguments(target=target, source=source, walk=walk))
 
     def _transpose(
-        self, function: int, axes: list[Axis], across: Axis, refs: Sequence[Ref]
+        self,
+        function: Function[TransposeArguments],
+        axes: list[Axis],
+        across: Axis,
+        target: Ref,
+        source: Ref,
     ) -> Phase:
         (columns, _, column_stride), (rows, row_stride, _) = axes[0], across
         squares = [
@@ -180,5 +218,14 @@ class Copier:
             *((*axis, 0, 0) for axis in axes[1:] if axis is not across),
         ]
         cost = 2 * min(rows, _SQUARE) * min(columns, _SQUARE)
-        tiles, integers = plan_walk(self._context, squares, cost, multiple=1)
-        return Phase(function, tiles, refs, (rows, columns, row_stride, column_stride, *integers))
+        tiles, walk = plan_walk(self._context, squares, cost, multiple=1)
+        arguments = TransposeArguments(
+            target=target,
+            source=source,
+            rows=rows,
+            columns=columns,
+            row_stride=row_stride,
+            column_stride=column_stride,
+            squares=walk,
+        )
+        return function.phase(tiles, arguments)

@@ -3,7 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.kernels.movement.strided import Element, is_copyable
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node
@@ -13,19 +24,29 @@ from gerund.ops.core.operator import dtype_of
 OP_TYPES = frozenset({"Trilu"})
 
 
+class TriangleArguments(Arguments):
+    output: Memory
+    data: Memory
+    shift: Memory
+    # The rows of all matrices together.
+    lines: Integer
+    per_tile: Integer
+    rows: Integer
+    columns: Integer
+
+
 @dataclass(frozen=True)
 class KeepTriangle:
     element: Element
     upper: bool
     shifted: bool
 
-    def emit(self, k: TileCode) -> None:
-        output, data = self.element.pointer(k), self.element.pointer(k)
-        shift = k.pointer(INT64)[0] if self.shifted else k.constant(0)
-        lines, per_tile, rows, columns = k.integers(4)
+    def emit(self, k: TileCode, a: TriangleArguments) -> None:
+        output, data = a.output.of(self.element.bits), a.data.of(self.element.bits)
+        rows, columns = a.rows, a.columns
+        shift = a.shift.of(INT64)[0] if self.shifted else k.constant(0)
         shift = shift.at_least(-rows).at_most(columns)
-        first = k.tile * per_tile
-        for line in k.range(first, (first + per_tile).at_most(lines)):
+        for line in k.range(*k.part(a.lines, a.per_tile)):
             target, source = output + line * columns, data + line * columns
             edge = (line % rows + shift + int(not self.upper)).at_least(0).at_most(columns)
             left, right = (k.constant(0), edge), (edge, columns)
@@ -48,8 +69,16 @@ class Triangle:
         *batch, rows, columns = outputs[0] or ()
         lines = math.prod(batch) * rows
         tiles, per_tile = self._context.split(lines, columns)
-        buffers = (Ref.output(), Ref.input(0), Ref.input(1))
-        return CpuLaunch([Phase(self._function, tiles, buffers, (lines, per_tile, rows, columns))])
+        arguments = TriangleArguments(
+            output=Ref.output(),
+            data=Ref.input(0),
+            shift=Ref.input(1),
+            lines=lines,
+            per_tile=per_tile,
+            rows=rows,
+            columns=columns,
+        )
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
 def supports(node: Node) -> bool:

@@ -5,8 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Val, concat, shuffle
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
@@ -20,17 +31,24 @@ OP_TYPES: frozenset[str] = frozenset()
 _MOST_GROUPS = 8
 
 
+class InterleaveArguments(Arguments):
+    image: Memory
+    output: Memory
+    pixels: Integer
+    per_tile: Integer
+    group_size: Integer
+
+
 @dataclass(frozen=True)
 class Interleave:
     element: DType
     groups: int
 
-    def emit(self, k: TileCode) -> None:
-        image, output = k.pointer(self.element), k.pointer(self.element)
-        pixels, per_tile, size = k.integers(3)
+    def emit(self, k: TileCode, a: InterleaveArguments) -> None:
+        image, output, size = a.image.of(self.element), a.output.of(self.element), a.group_size
         for lanes, applies in ((k.lanes, size >= k.lanes), (1, size < k.lanes)):
             with k.when(applies):
-                for pixel in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(pixels)):
+                for pixel in k.range(*k.part(a.pixels, a.per_tile)):
                     first = pixel * size * self.groups
                     for start in k.range(0, size, lanes):
                         # The last vector overlaps the one before.
@@ -67,8 +85,14 @@ class Shuffle:
         shape = inputs[0] or ()
         pixels = math.prod(shape) // shape[1]
         tiles, per_tile = self._context.split(pixels, shape[1])
-        integers = (pixels, per_tile, shape[1] // self._groups)
-        return CpuLaunch([Phase(self._function, tiles, (Ref.input(0), Ref.output()), integers)])
+        arguments = InterleaveArguments(
+            image=Ref.input(0),
+            output=Ref.output(),
+            pixels=pixels,
+            per_tile=per_tile,
+            group_size=shape[1] // self._groups,
+        )
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
 def supports(node: Node) -> bool:

@@ -2,16 +2,52 @@
 
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import fma
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
-from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
-from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue, ResultArguments, Results
+from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, SlidingArguments, plan_sliding
+from gerund.drivers.cpu.spec import Spec
 from gerund.drivers.cpu.tile import TileCode
-from gerund.graph import DType
+from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
+
+
+class FilterArguments(Arguments):
+    weights: Memory
+    bias: Memory
+    sliding: SlidingArguments
+    results: ResultArguments
+
+
+class SlidingFilter:
+    """Launches a convolution whose code slides over the image with `Sliding`."""
+
+    def __init__(
+        self,
+        spec: Spec[FilterArguments],
+        weights: Array,
+        bias: Array,
+        epilogue: Epilogue,
+        context: Context,
+    ) -> None:
+        self._context, self._function = context, context.compile(spec)
+        self._weights, self._bias = Ref.packed(weights), Ref.packed(bias)
+        self._results = epilogue.arguments()
+
+    def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
+        tiles, sliding, thread_bytes = plan_sliding(self._context, image, window)
+        arguments = FilterArguments(
+            weights=self._weights, bias=self._bias, sliding=sliding, results=self._results
+        )
+        return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
 @dataclass(frozen=True)
@@ -20,9 +56,10 @@ class ChannelFilter:
     rank: int
     epilogue: Epilogue
 
-    def emit(self, k: TileCode) -> None:
-        image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
-        sliding, results = Sliding(k, self.rank), Results(k, self.epilogue)
+    def emit(self, k: TileCode, a: FilterArguments) -> None:
+        image = a.sliding.image.of(self.image)
+        weights, bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
+        sliding, results = Sliding(k, a.sliding, self.rank), Results(k, a.results, self.epilogue)
         for pixel in sliding.pixels():
             at = pixel.number * sliding.channels
             for channels, lanes in sliding.vectors():
@@ -35,20 +72,12 @@ class ChannelFilter:
                     results.write(total.value, at, channel, lanes)
 
 
-class Depthwise:
+class Depthwise(SlidingFilter):
     name = "depthwise"
 
     def __init__(
         self, filters: Filters, image: DType, epilogue: Epilogue, context: Context
     ) -> None:
-        self._context = context
-        self._function = context.compile(ChannelFilter(image, filters.rank, epilogue))
-        self._buffers = (
-            Ref.input(0),
-            Ref.packed(filters.pack(context, "depthwise", lambda weights: weights[:, :, 0, 0].T)),
-            Ref.packed(filters.pack_bias(context, 1)),
-            *epilogue.buffers(),
-        )
-
-    def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
-        return sliding_launch(self._function, self._buffers, image, window, self._context)
+        weights = filters.pack(context, "depthwise", lambda weights: weights[:, :, 0, 0].T)
+        spec = ChannelFilter(image, filters.rank, epilogue)
+        super().__init__(spec, weights, filters.pack_bias(context, 1), epilogue, context)

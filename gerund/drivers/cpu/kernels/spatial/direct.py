@@ -8,16 +8,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels.matmul.microkernel import UNROLL, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
-from gerund.drivers.cpu.kernels.spatial.patches import Axis, Patches, element_steps, window_runs
+from gerund.drivers.cpu.kernels.spatial.patches import (
+    GridAxis,
+    PatchArguments,
+    Patches,
+    element_steps,
+    window_runs,
+)
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
     Rows,
     RowTiles,
     Share,
+    ShareArguments,
     Shares,
     ceil_div,
     first_column,
@@ -25,7 +38,7 @@ from gerund.drivers.cpu.kernels.spatial.product import (
     pack_overlapping,
     round_up,
 )
-from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue, ResultArguments, Results
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT64
@@ -41,17 +54,40 @@ _BLOCK_ROWS = (54, 96)
 _ABREAST_FLOATS = 32 * 1024
 
 
+class WindowArguments(Arguments):
+    weights: Memory
+    bias: Memory
+    share: ShareArguments
+    patches: PatchArguments
+    results: ResultArguments
+    # Those of one group.
+    channels: Integer
+    filters: Integer
+    # Elements between the outputs of neighbouring pixels.
+    output_step: Integer
+    # A window's elements, and how many of them are multiplied at a time.
+    depth: Integer
+    depth_step: Integer
+    # Elements between the windows of neighbouring pixels.
+    stride: Integer
+    # Not 0 if each window is one pixel, which is then read where it lies in the image.
+    in_place: Integer
+    # How many panels are taken together.
+    abreast: Integer
+
+
 @dataclass(frozen=True)
 class WindowProduct:
     image: DType
     rank: int
     epilogue: Epilogue
 
-    def emit(self, k: TileCode) -> None:
+    def emit(self, k: TileCode, a: WindowArguments) -> None:
         width = panel_width(k.machine)
-        image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
-        share, patches, results = Share(k), Patches(k, image, self.rank), Results(k, self.epilogue)
-        channels, filters, output_step, depth, depth_step, stride, in_place, abreast = k.integers(8)
+        weights, bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
+        share, patches = Share(k, a.share), Patches(k, a.patches, self.image, self.rank)
+        results = Results(k, a.results, self.epilogue)
+        filters, depth, stride, in_place = a.filters, a.depth, a.stride, a.in_place
         sums = k.thread_scratch(FLOAT32)
         windows = sums + share.block_rows * width
         outputs = (windows + select(in_place != 0, 0, share.block_rows * stride)).view(INT64)
@@ -60,24 +96,24 @@ class WindowProduct:
             patches.gather(
                 share.first_row,
                 share.rows,
-                share.group * channels,
+                share.group * a.channels,
                 Rows(windows, stride),
                 outputs,
                 outputs + share.block_rows,
             )
         with k.when(share.is_new & (in_place != 0)):
             for row in k.range(share.rows):
-                outputs[row] = (share.first_row + row) * output_step
-        pixels = image.view(FLOAT32) + (share.first_row * stride + share.group * channels)
+                outputs[row] = (share.first_row + row) * a.output_step
+        pixels = a.patches.image.of(FLOAT32) + (share.first_row * stride + share.group * a.channels)
         left = Rows(pixels.where(in_place != 0, windows), stride)
 
         tiles = RowTiles(k, share.rows)
         # While a piece of a panel is in use, each row tile fetches its part of the next one.
         pace = k.index(width * FLOAT32.itemsize).ceil_div(tiles.count)
-        for first in k.range(share.first_panel, share.end_panel, abreast):
-            panels = abreast.at_most(share.end_panel - first)
-            for start in k.range(0, depth.at_least(1), depth_step):
-                length = depth_step.at_most(depth - start)
+        for first in k.range(share.first_panel, share.end_panel, a.abreast):
+            panels = a.abreast.at_most(share.end_panel - first)
+            for start in k.range(0, depth.at_least(1), a.depth_step):
+                length = a.depth_step.at_most(depth - start)
                 pieces = weights + ((share.group * share.panels + first) * depth + start) * width
                 following = (pieces + panels * length * width).view(np.uint8)
                 is_first, is_last = start == 0, start + length == depth
@@ -118,6 +154,15 @@ class _Pass(NamedTuple):
     weights: Array
 
 
+class _Grid(NamedTuple):
+    """The pixels of a pass."""
+
+    axes: Sequence[GridAxis]
+    # How many lie along each axis.
+    counts: Sequence[int]
+    first_output: int
+
+
 class Direct:
     name = "direct"
 
@@ -128,7 +173,7 @@ class Direct:
         self._filters, self._context, self._planar = filters, context, planar
         self._width = panel_width(context.machine)
         self._function = context.compile(WindowProduct(image, filters.rank, epilogue))
-        self._results = epilogue.buffers()
+        self._results = epilogue.arguments()
         self._can_read_in_place = (
             image == FLOAT32 and not planar and filters.taps == math.prod(filters.strides) == 1
         )
@@ -139,10 +184,10 @@ class Direct:
     def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
         pads, phases, thread_bytes = window.begin, [], 0
         for each in self._passes:
-            axes, first_output = self._axes(each, image, output, pads)
-            if all(axis.pixels > 0 for axis in axes):
+            grid = self._grid(each, image, output, pads)
+            if all(count > 0 for count in grid.counts):
                 in_place = self._can_read_in_place and image[2:] == output[2:] and not any(pads)
-                phase, scratch = self._phase(each, image, axes, first_output, in_place)
+                phase, scratch = self._phase(each, image, grid, in_place)
                 phases.append(phase)
                 thread_bytes = max(thread_bytes, scratch)
         return CpuLaunch(phases, thread_bytes=thread_bytes)
@@ -179,15 +224,24 @@ class Direct:
             filters.pack(self._context, ("direct", self._planar, *picks), arrange),
         )
 
-    def _axes(
-        self, each: _Pass, image: Sizes, output: Sizes, pads: Sizes
-    ) -> tuple[list[Axis[int]], int]:
-        """The grid of the pass's pixels, batch first, and the offset of its first output."""
+    def _grid(self, each: _Pass, image: Sizes, output: Sizes, pads: Sizes) -> _Grid:
         reads, writes = (
             element_steps(image, planar=self._planar),
             element_steps(output, planar=False),
         )
-        axes, first_output = [Axis(image[0], 0, 1, image[0], 0, 0, reads[0], writes[0])], 0
+        counts, first_output = [image[0]], 0
+        axes = [
+            GridAxis(
+                pixels=image[0],
+                origin=0,
+                stride=1,
+                size=image[0],
+                lowest=0,
+                highest=0,
+                input_step=reads[0],
+                output_step=writes[0],
+            )
+        ]
         for axis, (stride, pad) in enumerate(zip(self._filters.strides, pads, strict=True)):
             count, origin, step = output[2 + axis], -pad, writes[2 + axis]
             if self._filters.is_transposed:
@@ -195,22 +249,27 @@ class Direct:
                 first = each.remainders[axis] + origin * stride - pad
                 first_output += first * step
                 count, stride, step = ceil_div(count - first, stride), 1, step * stride
-            size, extent = image[2 + axis], each.extents[axis]
-            axes.append(Axis(count, origin, stride, size, *extent, reads[2 + axis], step))
-        return axes, first_output
+            lowest, highest = each.extents[axis]
+            counts.append(count)
+            axes.append(
+                GridAxis(
+                    pixels=count,
+                    origin=origin,
+                    stride=stride,
+                    size=image[2 + axis],
+                    lowest=lowest,
+                    highest=highest,
+                    input_step=reads[2 + axis],
+                    output_step=step,
+                )
+            )
+        return _Grid(axes, counts, first_output)
 
-    def _phase(
-        self,
-        each: _Pass,
-        image: Sizes,
-        axes: Sequence[Axis[int]],
-        first_output: int,
-        in_place: bool,
-    ) -> tuple[Phase, int]:
+    def _phase(self, each: _Pass, image: Sizes, grid: _Grid, in_place: bool) -> tuple[Phase, int]:
         """With the scratch bytes that each thread needs."""
         filters, context = self._filters, self._context
         groups, panels, depth, width = each.weights.shape
-        pixels = math.prod(axis.pixels for axis in axes)
+        pixels = math.prod(grid.counts)
         lowest, highest = _BLOCK_ROWS
         tallest = min(max(_BLOCK_FLOATS // max(depth, 1), lowest), highest)
         work = pixels * each.weights.size
@@ -221,17 +280,33 @@ class Direct:
         # An odd number of cache lines spreads the rows over the cache's sets.
         lines = ceil_div(depth + context.machine.lanes, LINE_FLOATS) | 1
         stride = image[1] if in_place else lines * LINE_FLOATS
-        channel_step = element_steps(image, planar=self._planar)[1]
-        integers = (
-            *Share.integers(shares, pixels, groups, panels),
-            *Patches.integers(each.runs, image, channel_step, first_output, axes),
-            *(filters.channels, filters.count, groups * filters.count),
-            *(depth, depth_step, stride, in_place, abreast),
+        patches = PatchArguments(
+            image=Ref.input(0),
+            runs=Ref.packed(each.runs),
+            run_count=len(each.runs),
+            elements=math.prod(image),
+            channel_step=element_steps(image, planar=self._planar)[1],
+            first_output=grid.first_output,
+            axes=grid.axes,
         )
-        buffers = (Ref.input(0), Ref.packed(each.weights), self._bias, Ref.packed(each.runs))
+        arguments = WindowArguments(
+            weights=Ref.packed(each.weights),
+            bias=self._bias,
+            share=shares.arguments(pixels, groups, panels),
+            patches=patches,
+            results=self._results,
+            channels=filters.channels,
+            filters=filters.count,
+            output_step=groups * filters.count,
+            depth=depth,
+            depth_step=depth_step,
+            stride=stride,
+            in_place=in_place,
+            abreast=abreast,
+        )
         tiles = shares.blocks * groups * shares.chunks
         row_bytes = (width + (0 if in_place else stride)) * FLOAT32.itemsize + INT64.itemsize
         scratch = shares.block_rows * row_bytes + Patches.table_bytes(
             filters.rank, shares.block_rows
         )
-        return Phase(self._function, tiles, (*buffers, *self._results), integers), scratch
+        return self._function.phase(tiles, arguments), scratch

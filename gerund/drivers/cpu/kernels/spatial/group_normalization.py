@@ -4,11 +4,23 @@ import math
 import operator
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Real,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, reduce
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.kernels.spatial.product import ceil_div
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
-from gerund.drivers.cpu.tile import TileCode, real_bits
+from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.layout import lies_as, lies_channels_last
@@ -21,12 +33,34 @@ OP_TYPES = frozenset({"InstanceNormalization", "GroupNormalization"})
 _PARTS_PER_THREAD = 2
 
 
-class _Part:
-    """A tile is a range of one image's pixels. `moments` is [image, part, 2, channel]."""
+class MomentsArguments(Arguments):
+    image: Memory
+    # As [image, part, 2, channel].
+    moments: Memory
+    channels: Integer
+    pixels: Integer
+    # The parts of one image, and the pixels of each.
+    parts: Integer
+    per_part: Integer
 
-    def __init__(self, k: TileCode, dtype: DType, planar: bool) -> None:
-        self.image, self.moments = k.pointer(dtype), k.pointer(FLOAT64)
-        self.channels, self.pixels, self.parts, per_part = k.integers(4)
+
+class ApplyArguments(Arguments):
+    sums: MomentsArguments
+    scale: Memory
+    bias: Memory
+    output: Memory
+    # The channels of a group, and those that share a scale.
+    group_size: Integer
+    per_scale: Integer
+    epsilon: Real
+
+
+class _Part:
+    """A tile is a range of one image's pixels."""
+
+    def __init__(self, k: TileCode, a: MomentsArguments, dtype: DType, planar: bool) -> None:
+        self.image, self.moments = a.image.of(dtype), a.moments.of(FLOAT64)
+        self.channels, self.pixels, self.parts, per_part = a.channels, a.pixels, a.parts, a.per_part
         self.batch, part = divmod(k.tile, self.parts)
         self.count = per_part.at_most(self.pixels - part * per_part)
         start = self.batch * self.channels * self.pixels
@@ -42,8 +76,8 @@ class SumMoments:
     dtype: DType
     planar: bool
 
-    def emit(self, k: TileCode) -> None:
-        part = _Part(k, self.dtype, self.planar)
+    def emit(self, k: TileCode, a: MomentsArguments) -> None:
+        part = _Part(k, a, self.dtype, self.planar)
         sums, squares = part.sums(k.tile)
         x = part.image + part.start
         if self.planar:
@@ -70,11 +104,10 @@ class ApplyMoments:
     dtype: DType
     planar: bool
 
-    def emit(self, k: TileCode) -> None:
-        part = _Part(k, self.dtype, self.planar)
-        scale, bias, output = (k.pointer(self.dtype) for _ in range(3))
-        group_size, per_scale = k.integers(2)
-        offset, count = k.real(FLOAT64), (group_size * part.pixels).to(FLOAT64)
+    def emit(self, k: TileCode, a: ApplyArguments) -> None:
+        part = _Part(k, a.sums, self.dtype, self.planar)
+        scale, bias, output = (memory.of(self.dtype) for memory in (a.scale, a.bias, a.output))
+        group_size, count = a.group_size, (a.group_size * part.pixels).to(FLOAT64)
         means, factors, shifts = (k.thread_scratch(FLOAT32) + i * part.channels for i in range(3))
         for group in k.range(0, part.channels, group_size):
             totals = [k.variable(k.constant(0, FLOAT64)) for _ in range(2)]
@@ -84,11 +117,11 @@ class ApplyMoments:
                         total.value += sums[channel]
             mean = totals[0].value / count
             variance = (totals[1].value / count - mean * mean).at_least(0)
-            inverse = (1 / (variance + offset).apply("sqrt")).to(FLOAT32)
+            inverse = (1 / (variance + a.epsilon).apply("sqrt")).to(FLOAT32)
             for channel in k.range(group, group + group_size):
                 means[channel] = mean.to(FLOAT32)
-                factors[channel] = inverse * scale[channel // per_scale]
-                shifts[channel] = bias[channel // per_scale]
+                factors[channel] = inverse * scale[channel // a.per_scale]
+                shifts[channel] = bias[channel // a.per_scale]
 
         outer, inner = (part.channels, part.count) if self.planar else (part.count, part.channels)
         for row in k.range(outer):
@@ -118,13 +151,24 @@ class GroupNormalization:
         per_part = ceil_div(pixels, min(context.split(pixels, channels)[0], wanted))
         parts = ceil_div(pixels, per_part)
         group_size = channels // self._node.attrs.get("num_groups", channels)
-        buffers, integers = (Ref.input(0), Ref.scratch()), (channels, pixels, parts, per_part)
-        more = (group_size, channels // scales, real_bits(epsilon(self._node)))
-        others = (Ref.input(1), Ref.input(2), Ref.output())
-        phases = [
-            Phase(self._sum, batch * parts, buffers, integers),
-            Phase(self._apply, batch * parts, (*buffers, *others), (*integers, *more)),
-        ]
+        sums = MomentsArguments(
+            image=Ref.input(0),
+            moments=Ref.scratch(),
+            channels=channels,
+            pixels=pixels,
+            parts=parts,
+            per_part=per_part,
+        )
+        results = ApplyArguments(
+            sums=sums,
+            scale=Ref.input(1),
+            bias=Ref.input(2),
+            output=Ref.output(),
+            group_size=group_size,
+            per_scale=channels // scales,
+            epsilon=epsilon(self._node),
+        )
+        phases = [self._sum.phase(batch * parts, sums), self._apply.phase(batch * parts, results)]
         moments = batch * parts * 2 * channels
         return CpuLaunch(phases, moments * FLOAT64.itemsize, 3 * channels * FLOAT32.itemsize)
 

@@ -3,11 +3,23 @@
 import math
 from dataclasses import dataclass
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+    Real,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Val, fma
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+)
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
-from gerund.drivers.cpu.tile import TileCode, real_bits
+from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.layout import lies_channels_last
@@ -18,20 +30,35 @@ OP_TYPES = frozenset({"LRN"})
 _USUAL_BETA = 0.75
 
 
+class ResponseArguments(Arguments):
+    image: Memory
+    output: Memory
+    pixels: Integer
+    per_tile: Integer
+    channels: Integer
+    # How many channels on each side count as neighbours.
+    before: Integer
+    after: Integer
+    bias: Real
+    # Already divided by the size of the neighbourhood.
+    alpha: Real
+    beta: Real
+
+
 @dataclass(frozen=True)
 class NormalizeLocally:
     dtype: DType
     has_usual_beta: bool
 
-    def emit(self, k: TileCode) -> None:
-        image, output = k.pointer(self.dtype), k.pointer(self.dtype)
-        pixels, per_tile, channels, before, after = k.integers(5)
-        bias, alpha, beta = k.real(), k.real(), k.real()
+    def emit(self, k: TileCode, a: ResponseArguments) -> None:
+        image, output = a.image.of(self.dtype), a.output.of(self.dtype)
+        channels, before, after = a.channels, a.before, a.after
+        bias, alpha, beta = (real.to(FLOAT32) for real in (a.bias, a.alpha, a.beta))
         # A pixel's squares, between zeros.
         squares = k.thread_scratch(FLOAT32)
         for i in k.range(0, before + channels + after + k.lanes, k.lanes):
             squares.store(i, k.zeros())
-        for pixel in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(pixels)):
+        for pixel in k.range(*k.part(a.pixels, a.per_tile)):
             x, y = image + pixel * channels, output + pixel * channels
             for i, lanes in k.vectors(0, channels):
                 value = x.load(i, lanes)
@@ -56,18 +83,30 @@ class LocalResponse:
 
     def __init__(self, node: Node, context: Context) -> None:
         self._context, self._size = context, node.attrs["size"]
-        bias, alpha, beta = _parameters(node)
-        self._reals = tuple(map(real_bits, (bias, alpha / self._size, beta)))
-        self._function = context.compile(NormalizeLocally(dtype_of(node), beta == _USUAL_BETA))
+        self._bias, self._alpha, self._beta = _parameters(node)
+        self._function = context.compile(
+            NormalizeLocally(dtype_of(node), self._beta == _USUAL_BETA)
+        )
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch:
         shape = inputs[0] or ()
         channels, pixels = shape[1], math.prod(shape) // shape[1]
         before, after = min((self._size - 1) // 2, channels), min(self._size // 2, channels)
         tiles, per_tile = self._context.split(pixels, 8 * channels)
-        integers = (pixels, per_tile, channels, before, after, *self._reals)
+        arguments = ResponseArguments(
+            image=Ref.input(0),
+            output=Ref.output(),
+            pixels=pixels,
+            per_tile=per_tile,
+            channels=channels,
+            before=before,
+            after=after,
+            bias=self._bias,
+            alpha=self._alpha / self._size,
+            beta=self._beta,
+        )
         floats = before + channels + after + 2 * self._context.machine.lanes
-        phase = Phase(self._function, tiles, (Ref.input(0), Ref.output()), integers)
+        phase = self._function.phase(tiles, arguments)
         return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize)
 
 

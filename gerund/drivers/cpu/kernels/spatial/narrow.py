@@ -7,15 +7,14 @@ import operator
 from dataclasses import dataclass
 
 from gerund.drivers.cpu.dsl import fma, reduce
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Ref
+from gerund.drivers.cpu.kernel import Context
+from gerund.drivers.cpu.kernels.spatial.depthwise import FilterArguments, SlidingFilter
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
-from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, sliding_launch
+from gerund.drivers.cpu.kernels.spatial.sliding import Sliding
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT32
-from gerund.ops.core.windows import Window
-from gerund.plan.tasks import Sizes
 
 MOST_FILTERS = 4
 
@@ -27,9 +26,10 @@ class WindowDots:
     filters: int
     epilogue: Epilogue
 
-    def emit(self, k: TileCode) -> None:
-        image, weights, bias = k.pointer(self.image), k.pointer(FLOAT32), k.pointer(FLOAT32)
-        sliding, results = Sliding(k, self.rank), Results(k, self.epilogue)
+    def emit(self, k: TileCode, a: FilterArguments) -> None:
+        image = a.sliding.image.of(self.image)
+        weights, bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
+        sliding, results = Sliding(k, a.sliding, self.rank), Results(k, a.results, self.epilogue)
         for pixel in sliding.pixels():
             sums = [k.variable(k.zeros()) for _ in range(self.filters)]
             for channels, lanes in sliding.vectors():
@@ -50,20 +50,12 @@ class WindowDots:
                 results.write(value, pixel.number * self.filters, k.index(number), 1)
 
 
-class Narrow:
+class Narrow(SlidingFilter):
     name = "narrow"
 
     def __init__(
         self, filters: Filters, image: DType, epilogue: Epilogue, context: Context
     ) -> None:
-        self._context = context
-        self._function = context.compile(WindowDots(image, filters.rank, filters.count, epilogue))
-        self._buffers = (
-            Ref.input(0),
-            Ref.packed(filters.pack(context, "narrow", lambda weights: weights[0].swapaxes(1, 2))),
-            Ref.packed(filters.pack_bias(context, 1)),
-            *epilogue.buffers(),
-        )
-
-    def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
-        return sliding_launch(self._function, self._buffers, image, window, self._context)
+        weights = filters.pack(context, "narrow", lambda weights: weights[0].swapaxes(1, 2))
+        spec = WindowDots(image, filters.rank, filters.count, epilogue)
+        super().__init__(spec, weights, filters.pack_bias(context, 1), epilogue, context)

@@ -2,37 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    ListOf,
+    Memory,
+)
 from gerund.drivers.cpu.dsl import Partial, Pointer, Val, Variable, select
 from gerund.drivers.cpu.kernels.spatial.product import Rows
 from gerund.drivers.cpu.tile import TileCode
-from gerund.graph import Array
+from gerund.graph import Array, DType
 from gerund.graph.dtypes import INT32, INT64
 from gerund.plan.tasks import Sizes
 
 _AT_BORDER = 1 << 62
 
 
-Number = TypeVar("Number", int, Val)
-
-
-class Axis(NamedTuple, Generic[Number]):
+class GridAxis(Arguments):
     """How a grid of pixels walks along one axis of the input and of the output."""
 
-    pixels: Number
+    pixels: Integer
     # Pixel i has its window's offset 0 at `origin + i * stride` of `size` input positions.
-    origin: Number
-    stride: Number
-    size: Number
+    origin: Integer
+    stride: Integer
+    size: Integer
     # The lowest and the highest offset of a tap.
-    lowest: Number
-    highest: Number
+    lowest: Integer
+    highest: Integer
     # Elements between neighbouring input positions, and between the outputs of neighbours.
-    input_step: Number
-    output_step: Number
+    input_step: Integer
+    output_step: Integer
+
+
+class PatchArguments(Arguments):
+    image: Memory
+    # What `window_runs` made.
+    runs: Memory
+    run_count: Integer
+    # The image's elements, and those between neighbouring channels.
+    elements: Integer
+    channel_step: Integer
+    # The offset of the first pixel's output.
+    first_output: Integer
+    # The batch comes first.
+    axes: ListOf[GridAxis]
 
 
 def window_runs(taps: Sequence[Sizes], channels: int, *, planar: bool, dense: bool) -> Array:
@@ -64,22 +80,12 @@ def element_steps(shape: Sizes, *, planar: bool) -> list[int]:
 
 
 class Patches:
-    """Takes the pointers of the image and its runs, and the integers of `Patches.integers`."""
+    """The code that gathers windows."""
 
-    def __init__(self, k: TileCode, image: Pointer, rank: int) -> None:
-        self._k = k
-        self._image = image
-        self._runs = k.pointer(INT64)
-        self._run_count, self._elements, self._channel_step, self._first_output = k.integers(4)
-        # The batch counts as an axis too.
-        self._axes = [Axis(*k.integers(len(Axis._fields))) for _ in range(rank + 1)]
-
-    @staticmethod
-    def integers(
-        runs: Array, image: Sizes, channel_step: int, first_output: int, axes: Sequence[Axis[int]]
-    ) -> list[int]:
-        head = [len(runs), math.prod(image), channel_step, first_output]
-        return head + [number for axis in axes for number in axis]
+    def __init__(self, k: TileCode, a: PatchArguments, image: DType, rank: int) -> None:
+        self._k, self._a = k, a
+        self._image, self._runs = a.image.of(image), a.runs.of(INT64)
+        self._axes = a.axes.exactly(rank + 1)
 
     @staticmethod
     def table_bytes(rank: int, rows: int) -> int:
@@ -95,15 +101,15 @@ class Patches:
         k, rank = self._k, len(self._axes) - 1
         self._locate(first, count, outputs, table)
         column = k.variable(0)
-        for run in k.range(self._run_count):
+        for run in k.range(self._a.run_count):
             fields = self._runs + run * (rank + 3)
             offsets = [fields[axis] for axis in range(rank)]
             length = fields[rank + 1]
-            start = (channel + fields[rank]) * self._channel_step
+            start = (channel + fields[rank]) * self._a.channel_step
             for offset, axis in zip(offsets, self._axes[1:], strict=True):
                 start += offset * axis.input_step
             # Whole vectors are copied, which must not reach past the image.
-            limit = self._elements - start - length.ceil_div(k.lanes) * k.lanes
+            limit = self._a.elements - start - length.ceil_div(k.lanes) * k.lanes
             for is_short in (True, False):
                 with k.when((length <= k.lanes) == is_short):
                     for row in k.range(count):
@@ -123,26 +129,25 @@ class Patches:
         k, rank = self._k, len(self._axes) - 1
         indices: list[Variable] = []
         rest = first
-        for pixels, *_ in reversed(self._axes):
-            rest, start = divmod(rest, pixels)
+        for axis in reversed(self._axes):
+            rest, start = divmod(rest, axis.pixels)
             indices.insert(0, k.variable(start))
         for row in k.range(count):
             entry = table + row * (rank + 2)
-            base, output, inside = k.index(0), self._first_output, k.index(0) == 0
-            for axis, (index, fields) in enumerate(zip(indices, self._axes, strict=True)):
-                _, origin, stride, size, lowest, highest, input_step, output_step = fields
-                at = origin + index.value * stride
-                base += at * input_step
-                output += index.value * output_step
-                if axis:
-                    inside &= (at + lowest >= 0) & (at + highest < size)
-                    entry[1 + axis] = at
+            base, output, inside = k.index(0), self._a.first_output, k.index(0) == 0
+            for number, (index, axis) in enumerate(zip(indices, self._axes, strict=True)):
+                at = axis.origin + index.value * axis.stride
+                base += at * axis.input_step
+                output += index.value * axis.output_step
+                if number:
+                    inside &= (at + axis.lowest >= 0) & (at + axis.highest < axis.size)
+                    entry[1 + number] = at
             entry[0], entry[1], outputs[row] = select(inside, base, _AT_BORDER), base, output
             carry = k.index(1)
-            for index, (pixels, *_) in zip(indices[::-1], self._axes[::-1], strict=True):
+            for index, axis in zip(indices[::-1], self._axes[::-1], strict=True):
                 following = index.value + carry
-                index.value = select(following == pixels, 0, following)
-                carry = (following == pixels).to(INT64)
+                index.value = select(following == axis.pixels, 0, following)
+                carry = (following == axis.pixels).to(INT64)
 
     def _copy_clipped(
         self, source: Pointer, target: Pointer, at: Sequence[Val], length: Val, unit: Val

@@ -3,8 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Ref, Shapes
-from gerund.drivers.cpu.kernels.spatial.sliding import Sliding, is_modest, sliding_launch
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Memory,
+    Ref,
+)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
+from gerund.drivers.cpu.kernels.spatial.sliding import (
+    Sliding,
+    SlidingArguments,
+    is_modest,
+    plan_sliding,
+)
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
@@ -16,14 +26,20 @@ from gerund.ops.core.windows import pool_window
 OP_TYPES = frozenset({"MaxPool", "AveragePool"})
 
 
+class PoolArguments(Arguments):
+    output: Memory
+    sliding: SlidingArguments
+
+
 @dataclass(frozen=True)
 class WindowMaximum:
     dtype: DType
     rank: int
     masked: bool
 
-    def emit(self, k: TileCode) -> None:
-        image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
+    def emit(self, k: TileCode, a: PoolArguments) -> None:
+        image, output = a.sliding.image.of(self.dtype), a.output.of(self.dtype)
+        sliding = Sliding(k, a.sliding, self.rank)
         for pixel in sliding.pixels():
             at = pixel.number * sliding.channels
             for channels, lanes in sliding.vectors():
@@ -43,8 +59,9 @@ class WindowMean:
     rank: int
     counts_padding: bool
 
-    def emit(self, k: TileCode) -> None:
-        image, output, sliding = k.pointer(self.dtype), k.pointer(self.dtype), Sliding(k, self.rank)
+    def emit(self, k: TileCode, a: PoolArguments) -> None:
+        image, output = a.sliding.image.of(self.dtype), a.output.of(self.dtype)
+        sliding = Sliding(k, a.sliding, self.rank)
         for pixel in sliding.pixels():
             at = pixel.number * sliding.channels
             count = pixel.padded_taps if self.counts_padding else pixel.taps
@@ -73,10 +90,12 @@ class Pool:
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         image = inputs[0]
         assert image is not None
-        window, buffers = pool_window(self._node, image), (Ref.input(0), Ref.output())
+        window = pool_window(self._node, image)
         if not is_modest(window):
             return None
-        return sliding_launch(self._function, buffers, image, window, self._context)
+        tiles, sliding, thread_bytes = plan_sliding(self._context, image, window)
+        arguments = PoolArguments(output=Ref.output(), sliding=sliding)
+        return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
 def supports(node: Node) -> bool:

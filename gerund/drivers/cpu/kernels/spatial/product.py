@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
     TILE_ROWS,
@@ -74,6 +78,15 @@ def multiply_tile(
             tile.store(sums, width)
 
 
+class ShareArguments(Arguments):
+    rows: Integer
+    block_rows: Integer
+    groups: Integer
+    chunks: Integer
+    chunk_panels: Integer
+    panels: Integer
+
+
 class Shares(NamedTuple):
     """A phase's tiles: for each block of rows and each group, a number of chunks of panels."""
 
@@ -98,24 +111,30 @@ class Shares(NamedTuple):
         chunk_panels = ceil_div(panels, ceil_div(panels, chunk_panels))
         return Shares(blocks, block_rows, ceil_div(panels, chunk_panels), chunk_panels)
 
+    def arguments(self, rows: int, groups: int, panels: int) -> ShareArguments:
+        return ShareArguments(
+            rows=rows,
+            block_rows=self.block_rows,
+            groups=groups,
+            chunks=self.chunks,
+            chunk_panels=self.chunk_panels,
+            panels=panels,
+        )
+
 
 class Share:
-    """The part of `Shares` that a tile computes. Takes the integers of `Share.integers`."""
+    """The part of `Shares` that a tile computes."""
 
-    def __init__(self, k: TileCode) -> None:
-        rows, self.block_rows, groups, chunks, chunk_panels, self.panels = k.integers(6)
-        operand, chunk = divmod(k.tile, chunks)
-        block, self.group = divmod(operand, groups)
-        self.first_row = block * self.block_rows
-        self.rows = self.block_rows.at_most(rows - self.first_row)
-        self.first_panel = chunk * chunk_panels
-        self.end_panel = (self.first_panel + chunk_panels).at_most(self.panels)
+    def __init__(self, k: TileCode, a: ShareArguments) -> None:
+        self.block_rows, self.panels = a.block_rows, a.panels
+        operand, chunk = divmod(k.tile, a.chunks)
+        block, self.group = divmod(operand, a.groups)
+        self.first_row = block * a.block_rows
+        self.rows = a.block_rows.at_most(a.rows - self.first_row)
+        self.first_panel = chunk * a.chunk_panels
+        self.end_panel = (self.first_panel + a.chunk_panels).at_most(a.panels)
         # Whether the left operand is not the one that this thread's last tile left in scratch.
-        self.is_new = (k.previous_tile < 0) | (k.previous_tile // chunks != operand)
-
-    @staticmethod
-    def integers(shares: Shares, rows: int, groups: int, panels: int) -> tuple[int, ...]:
-        return rows, shares.block_rows, groups, shares.chunks, shares.chunk_panels, panels
+        self.is_new = (k.previous_tile < 0) | (k.previous_tile // a.chunks != operand)
 
 
 def pack_overlapping(matrix: Array, width: int) -> Array:

@@ -5,8 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    IntegerList,
+    Items,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Ref, Shapes, operands_of
+from gerund.drivers.cpu.kernel import (
+    Context,
+    CpuLaunch,
+    Known,
+    Shapes,
+    operands_of,
+)
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
@@ -18,37 +32,54 @@ from gerund.ops.resize import Taps, blends, resize_taps
 OP_TYPES = frozenset({"Resize", "Upsample"})
 
 
+class ResampleArguments(Arguments):
+    image: Memory
+    output: Memory
+    # The output's rows, over all outer positions.
+    rows: Integer
+    per_tile: Integer
+    # The elements of one outer position of the image, and those of one pixel.
+    plane: Integer
+    inner: Integer
+    # The output's sides, and the taps that each position along them has.
+    height: Integer
+    width: Integer
+    taps_down: Integer
+    taps_across: Integer
+    # For each tap, its offset and then the bits of its weight as a float64.
+    down: IntegerList
+    across: IntegerList
+
+
 @dataclass(frozen=True)
 class Resample:
-    """Sees the image as [outer, down, across, inner]. A tap is an offset and a weight."""
+    """Sees the image as [outer, down, across, inner]."""
 
     dtype: DType
     blends: bool
 
-    def emit(self, k: TileCode) -> None:
-        image, output = k.pointer(self.dtype), k.pointer(self.dtype)
-        rows, per_tile, plane, inner, height, width, taps_down, taps_across = k.integers(8)
-        down = k.remaining_integers()
-        across = down + 2 * height * taps_down
+    def emit(self, k: TileCode, a: ResampleArguments) -> None:
+        image, output = a.image.of(self.dtype), a.output.of(self.dtype)
+        inner, width, down, across = a.inner, a.width, a.down, a.across
 
-        def weight(taps: Pointer, tap: Val) -> Val:
-            return taps.view(FLOAT64)[2 * tap + 1].to(FLOAT32)
+        def weight(taps: Items[Val], tap: Val) -> Val:
+            return taps[2 * tap + 1].view(FLOAT64).to(FLOAT32)
 
         def sample(source: Pointer, y: Val, x: Val, at: Val | int, lanes: Lanes) -> Val:
             if not self.blends:
                 return (source + down[2 * y] + across[2 * x]).load(at, lanes)
             total = k.variable(k.zeros(1 if lanes == 1 else k.lanes))
-            for i in k.range(y * taps_down, (y + 1) * taps_down):
+            for i in k.range(y * a.taps_down, (y + 1) * a.taps_down):
                 line = k.variable(total.value.like(0))
-                for j in k.range(x * taps_across, (x + 1) * taps_across):
+                for j in k.range(x * a.taps_across, (x + 1) * a.taps_across):
                     value = (source + down[2 * i] + across[2 * j]).load(at, lanes)
                     line.value = fma(value, weight(across, j), line.value)
                 total.value = fma(line.value, weight(down, i), total.value)
             return total.value
 
-        for row in k.range(k.tile * per_tile, ((k.tile + 1) * per_tile).at_most(rows)):
-            outer, y = divmod(row, height)
-            source, target = image + outer * plane, output + row * width * inner
+        for row in k.range(*k.part(a.rows, a.per_tile)):
+            outer, y = divmod(row, a.height)
+            source, target = image + outer * a.plane, output + row * width * inner
             with k.when(inner >= k.lanes):
                 for x in k.range(width):
                     for start in k.range(0, inner, k.lanes):
@@ -84,13 +115,21 @@ class Resize:
         (height, taps_down), (width, taps_across) = down.indices.shape, across.indices.shape
         rows = math.prod(sizes[: last - 1]) * height
         tiles, per_tile = self._context.split(rows, width * inner * taps_down * taps_across)
-        integers = (
-            *(rows, per_tile, math.prod(sizes[last - 1 :]), inner),
-            *(height, width, taps_down, taps_across),
-            *_words(down, sizes[last] * inner),
-            *_words(across, inner),
+        arguments = ResampleArguments(
+            image=Ref.input(0),
+            output=Ref.output(),
+            rows=rows,
+            per_tile=per_tile,
+            plane=math.prod(sizes[last - 1 :]),
+            inner=inner,
+            height=height,
+            width=width,
+            taps_down=taps_down,
+            taps_across=taps_across,
+            down=_words(down, sizes[last] * inner),
+            across=_words(across, inner),
         )
-        return CpuLaunch([Phase(self._function, tiles, (Ref.input(0), Ref.output()), integers)])
+        return CpuLaunch([self._function.phase(tiles, arguments)])
 
 
 def _unchanged(size: int) -> Taps:

@@ -6,8 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Memory,
+    MemoryList,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, computed_as
-from gerund.drivers.cpu.kernel import Ref, Shapes
+from gerund.drivers.cpu.kernel import Shapes
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.parts.emitter import emit_expression
 from gerund.drivers.cpu.tile import TileCode
@@ -35,6 +41,12 @@ def reach_of(operand: Value, rank: int) -> Reach | None:
     if batch == 1 and all(size == 1 for size in image):
         return Reach.SCALAR if channels == 1 else Reach.CHANNEL
     return Reach.ELEMENT if operand.constant is None and len(operand.shape) == rank else None
+
+
+class ResultArguments(Arguments):
+    output: Memory
+    # Those of the epilogue's expression.
+    operands: MemoryList
 
 
 @dataclass(frozen=True)
@@ -74,20 +86,24 @@ class Epilogue:
                 return False
         return True
 
-    def buffers(self) -> list[Ref]:
-        return [Ref.output(), *(Ref.input(term.index) for term in self.expression.operands)]
+    def arguments(self) -> ResultArguments:
+        operands = [Ref.input(term.index) for term in self.expression.operands]
+        return ResultArguments(output=Ref.output(), operands=operands)
 
 
 class Results:
-    """Takes the pointers of `Epilogue.buffers`."""
+    """The code that finishes and stores a convolution's sums."""
 
-    def __init__(self, k: TileCode, epilogue: Epilogue) -> None:
+    def __init__(self, k: TileCode, a: ResultArguments, epilogue: Epilogue) -> None:
         self._k = k
         self._expression = expression = epilogue.expression
-        self._output = k.pointer(expression.dtype)
+        self._output = a.output.of(expression.dtype)
+        operands = a.operands.exactly(len(expression.operands))
         self._operands = {
-            term.index: (k.pointer(term.dtype), reach)
-            for term, reach in zip(expression.operands, epilogue.reaches, strict=True)
+            term.index: (memory.of(term.dtype), reach)
+            for term, memory, reach in zip(
+                expression.operands, operands, epilogue.reaches, strict=True
+            )
         }
         self._whole = [p for p, reach in self._operands.values() if reach is Reach.ELEMENT]
 

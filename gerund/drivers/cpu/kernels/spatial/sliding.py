@@ -4,8 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    ListOf,
+    Memory,
+    Ref,
+)
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph.dtypes import INT64
 from gerund.ops.core.windows import Window
@@ -16,14 +23,23 @@ _VECTORS = 4
 _LARGEST_STEP = 1 << 30
 
 
-class _Axis(NamedTuple):
-    size: Val
-    kernel: Val
-    stride: Val
-    dilation: Val
-    begin: Val
-    end: Val
-    output: Val
+class _Axis(Arguments):
+    size: Integer
+    kernel: Integer
+    stride: Integer
+    dilation: Integer
+    # The padding before and after.
+    begin: Integer
+    end: Integer
+    output: Integer
+
+
+class SlidingArguments(Arguments):
+    image: Memory
+    pixels: Integer
+    per_tile: Integer
+    channels: Integer
+    axes: ListOf[_Axis]
 
 
 class Pixel(NamedTuple):
@@ -38,19 +54,19 @@ class Pixel(NamedTuple):
 
 
 class Sliding:
-    """Takes the integers of `sliding_launch`."""
+    """The loops over a tile's output pixels, their taps and their channels."""
 
-    def __init__(self, k: TileCode, rank: int) -> None:
+    def __init__(self, k: TileCode, a: SlidingArguments, rank: int) -> None:
         self._k = k
-        self._pixels, self._per_tile, self.channels = k.integers(3)
-        self._axes = [_Axis(*k.integers(len(_Axis._fields))) for _ in range(rank)]
+        self._start, self._stop = k.part(a.pixels, a.per_tile)
+        self.channels = a.channels
+        self._axes = a.axes.exactly(rank)
         self._table: Pointer = k.thread_scratch(INT64)
 
     def pixels(self) -> Iterator[Pixel]:
         """A run-time loop over the tile. Neighbours that have the same taps share their list."""
         k, last = self._k, self._axes[-1]
-        done = k.variable(k.tile * self._per_tile)
-        stop = (done.value + self._per_tile).at_most(self._pixels)
+        done, stop = k.variable(self._start), self._stop
         with k.loop(lambda: done.value < stop):
             first = done.value
             starts: list[Val] = []
@@ -118,12 +134,28 @@ def is_modest(numbers: Iterable[Iterable[int]]) -> bool:
     return all(abs(number) < _LARGEST_STEP for row in numbers for number in row)
 
 
-def sliding_launch(
-    function: int, buffers: Sequence[Ref], image: Sizes, window: Window, context: Context
-) -> CpuLaunch:
+def plan_sliding(
+    context: Context, image: Sizes, window: Window
+) -> tuple[int, SlidingArguments, int]:
+    """The tiles, what `Sliding` takes for the node's first input, and a thread's scratch bytes."""
     pixels = image[0] * math.prod(window.output)
     taps = math.prod(map(min, window.kernel, image[2:]))
     tiles, per_tile = context.split(pixels, image[1] * (taps + 1) // 2)
-    axes = [number for axis in zip(image[2:], *window, strict=True) for number in axis]
-    phase = Phase(function, tiles, buffers, (pixels, per_tile, image[1], *axes))
-    return CpuLaunch([phase], thread_bytes=2 * taps * INT64.itemsize)
+    axes = [
+        _Axis(
+            size=size,
+            kernel=kernel,
+            stride=stride,
+            dilation=dilation,
+            begin=begin,
+            end=end,
+            output=output,
+        )
+        for size, kernel, stride, dilation, begin, end, output in zip(
+            image[2:], *window, strict=True
+        )
+    ]
+    arguments = SlidingArguments(
+        image=Ref.input(0), pixels=pixels, per_tile=per_tile, channels=image[1], axes=axes
+    )
+    return tiles, arguments, 2 * taps * INT64.itemsize

@@ -12,6 +12,11 @@ from functools import partial
 
 import numpy as np
 
+from gerund.drivers.cpu.arguments import (
+    Arguments,
+    Integer,
+    Memory,
+)
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.kernels.spatial.product import (
@@ -19,10 +24,11 @@ from gerund.drivers.cpu.kernels.spatial.product import (
     Rows,
     RowTiles,
     Share,
+    ShareArguments,
     first_column,
     multiply_tile,
 )
-from gerund.drivers.cpu.kernels.spatial.results import Epilogue, Results
+from gerund.drivers.cpu.kernels.spatial.results import Epilogue, ResultArguments, Results
 from gerund.drivers.cpu.kernels.spatial.toom_cook import Matrix, Minimal, Row, combine, transform
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
@@ -33,6 +39,37 @@ DEEPEST_SLAB = 64
 PLACE_WORDS = 3
 
 
+class Side(Arguments):
+    """The sizes along one axis of the image."""
+
+    tiles: Integer
+    inputs: Integer
+    outputs: Integer
+    # The padding before the first input.
+    pad: Integer
+    dilation: Integer
+
+
+class WinogradArguments(Arguments):
+    image: Memory
+    # Read in place of a pixel of padding.
+    zeros: Memory
+    weights: Memory
+    bias: Memory
+    share: ShareArguments
+    results: ResultArguments
+    # Those of one group.
+    channels: Integer
+    filters: Integer
+    # Elements between neighbouring pixels.
+    input_step: Integer
+    output_step: Integer
+    down: Side
+    across: Side
+    # How many channels have their transformed weights in L1 together.
+    slab: Integer
+
+
 @dataclass(frozen=True)
 class WinogradProduct:
     image: DType
@@ -40,8 +77,8 @@ class WinogradProduct:
     across: Minimal
     epilogue: Epilogue
 
-    def emit(self, k: TileCode) -> None:
-        _Writer(k, self).write()
+    def emit(self, k: TileCode, a: WinogradArguments) -> None:
+        _Writer(k, self, a).write()
 
 
 class _Writer:
@@ -51,23 +88,20 @@ class _Writer:
     Each point is a cache line longer than it needs, so that points fall into different sets.
     """
 
-    def __init__(self, k: TileCode, spec: WinogradProduct) -> None:
+    def __init__(self, k: TileCode, spec: WinogradProduct, a: WinogradArguments) -> None:
         self._k, self._spec = k, spec
         self._axes = spec.down, spec.across
         self._data, self._filter, self._result = zip(
-            *(a.matrices() for a in self._axes), strict=True
+            *(axis.matrices() for axis in self._axes), strict=True
         )
         self._width = panel_width(k.machine)
         self._points = spec.down.points * spec.across.points
-        self._image, self._zeros = k.pointer(spec.image), k.pointer(FLOAT32)
-        self._weights, self._bias = k.pointer(FLOAT32), k.pointer(FLOAT32)
-        self._share, self._results = Share(k), Results(k, spec.epilogue)
-        self._channels, self._filters, self._input_step, self._output_step = k.integers(4)
-        self._tiles, self._inputs, self._outputs, self._pads, self._dilations = (
-            k.integers(2) for _ in range(5)
-        )
-        # How many channels have their transformed weights in L1 together.
-        self._depth = k.integer()
+        self._image, self._zeros = a.image.of(spec.image), a.zeros.of(FLOAT32)
+        self._weights, self._bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
+        self._share, self._results = Share(k, a.share), Results(k, a.results, spec.epilogue)
+        self._channels, self._filters = a.channels, a.filters
+        self._input_step, self._output_step = a.input_step, a.output_step
+        self._sides, self._depth = (a.down, a.across), a.slab
         rows = self._share.block_rows
         self._slab = Rows(k.thread_scratch(FLOAT32), self._depth * self._width + LINE_FLOATS)
         self._sums = Rows(self._slab.at(spec.across.points), rows * self._width + LINE_FLOATS)
@@ -95,9 +129,9 @@ class _Writer:
         """A tile's image and first output. With dilation, neighbouring tiles are interleaved."""
         rest, first = self._share.first_row + row, []
         for axis in (1, 0):
-            rest, tile = divmod(rest, self._tiles[axis])
-            along, remainder = divmod(tile, self._dilations[axis])
-            first.append(along * self._dilations[axis] * self._axes[axis].outputs + remainder)
+            rest, tile = divmod(rest, self._sides[axis].tiles)
+            along, remainder = divmod(tile, self._sides[axis].dilation)
+            first.append(along * self._sides[axis].dilation * self._axes[axis].outputs + remainder)
         return rest, first[::-1]
 
     def _transform_input(self, row: Val) -> None:
@@ -105,15 +139,16 @@ class _Writer:
         batch, first = self._locate(row)
         self._note_outputs(row, batch, first)
         top, left = (
-            f * a.stride - p for f, a, p in zip(first, self._axes, self._pads, strict=True)
+            at * axis.stride - side.pad
+            for at, axis, side in zip(first, self._axes, self._sides, strict=True)
         )
-        height, width = self._inputs
+        height, width = (side.inputs for side in self._sides)
         sources = k.stack(INT64, down.span * across.span)
         image = self._image + self._share.group * self._channels
         for i in k.range(down.span):
-            y = top + i * self._dilations[0]
+            y = top + i * self._sides[0].dilation
             for j in k.range(across.span):
-                x = left + j * self._dilations[1]
+                x = left + j * self._sides[1].dilation
                 inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
                 pixel = image + ((batch * height + y) * width + x) * self._input_step
                 sources[i * across.span + j] = pixel.where(inside, self._zeros).address
@@ -194,16 +229,16 @@ class _Writer:
     def _note_outputs(self, row: Val, batch: Val, first: Sequence[Val]) -> None:
         place = self._places + row * PLACE_WORDS
         for axis in (0, 1):
-            left = (self._outputs[axis] - first[axis]).ceil_div(self._dilations[axis])
+            left = (self._sides[axis].outputs - first[axis]).ceil_div(self._sides[axis].dilation)
             place[axis] = left.at_most(self._axes[axis].outputs)
-        corner = (batch * self._outputs[0] + first[0]) * self._outputs[1] + first[1]
+        corner = (batch * self._sides[0].outputs + first[0]) * self._sides[1].outputs + first[1]
         place[2] = corner * self._output_step
 
     def _output_rows(self, row: Val) -> Iterator[tuple[Val, Val, Callable[[Val], Val]]]:
         """A run-time loop down a tile: the position, the count across, and each one's offset."""
         place = self._places + row * PLACE_WORDS
-        across = self._dilations[1] * self._output_step
-        down = self._dilations[0] * self._outputs[1] * self._output_step
+        across = self._sides[1].dilation * self._output_step
+        down = self._sides[0].dilation * self._sides[1].outputs * self._output_step
         for i in self._k.range(place[0]):
             yield i, place[1], partial(fma, across, c=place[2] + i * down)
 

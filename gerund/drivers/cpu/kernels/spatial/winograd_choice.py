@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase, Ref
+from gerund.drivers.cpu.arguments import (
+    Ref,
+)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
-    Share,
     Shares,
     ceil_div,
     pack_overlapping,
@@ -21,7 +23,13 @@ from gerund.drivers.cpu.kernels.spatial.product import (
 )
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.toom_cook import MOST_POINTS, Minimal
-from gerund.drivers.cpu.kernels.spatial.winograd import DEEPEST_SLAB, PLACE_WORDS, WinogradProduct
+from gerund.drivers.cpu.kernels.spatial.winograd import (
+    DEEPEST_SLAB,
+    PLACE_WORDS,
+    Side,
+    WinogradArguments,
+    WinogradProduct,
+)
 from gerund.graph import Array, DType, Shape
 from gerund.graph.dtypes import FLOAT32, INT64
 from gerund.ops.core.windows import Window
@@ -119,13 +127,11 @@ class Winograd:
             return pack_overlapping(by_channel, width)
 
         length = max(filters.channels, width)
-        self._buffers = (
-            Ref.input(0),
-            Ref.packed(context.pack(("zeros", length), (), lambda: np.zeros(length, FLOAT32))),
-            Ref.packed(filters.pack(context, "winograd", arrange)),
-            Ref.packed(filters.pack_bias(context, width)),
-            *epilogue.buffers(),
-        )
+        zeros = context.pack(("zeros", length), (), lambda: np.zeros(length, FLOAT32))
+        self._zeros = Ref.packed(zeros)
+        self._weights = Ref.packed(filters.pack(context, "winograd", arrange))
+        self._bias = Ref.packed(filters.pack_bias(context, width))
+        self._results = epilogue.arguments()
 
     def launch(self, image: Sizes, output: Sizes, window: Window) -> CpuLaunch:
         filters, width, points = self._filters, self._width, _points(self._axes)
@@ -137,11 +143,31 @@ class Winograd:
         work = tiles * points * filters.channels * output[1]
         shares = Shares.of(tiles, tallest, filters.groups, panels, work, self._context.threads)
         slab = self._slab(shares.block_rows)
-        integers = (
-            *Share.integers(shares, tiles, filters.groups, panels),
-            *(filters.channels, filters.count, image[1], output[1]),
-            *(*counts, *_as_plane(image[2:], 1), *sides, *_as_plane(window.begin, 0), *dilations),
-            slab,
+        inputs, pads = _as_plane(image[2:], 1), _as_plane(window.begin, 0)
+        down, across = (
+            Side(
+                tiles=counts[i],
+                inputs=inputs[i],
+                outputs=sides[i],
+                pad=pads[i],
+                dilation=dilations[i],
+            )
+            for i in range(2)
+        )
+        arguments = WinogradArguments(
+            image=Ref.input(0),
+            zeros=self._zeros,
+            weights=self._weights,
+            bias=self._bias,
+            share=shares.arguments(tiles, filters.groups, panels),
+            results=self._results,
+            channels=filters.channels,
+            filters=filters.count,
+            input_step=image[1],
+            output_step=output[1],
+            down=down,
+            across=across,
+            slab=slab,
         )
         floats = (
             self._axes[1].points * (slab * width + LINE_FLOATS)
@@ -150,7 +176,7 @@ class Winograd:
         )
         places = shares.block_rows * PLACE_WORDS * INT64.itemsize
         count = shares.blocks * filters.groups * shares.chunks
-        phase = Phase(self._function, count, self._buffers, integers)
+        phase = self._function.phase(count, arguments)
         return CpuLaunch([phase], thread_bytes=floats * FLOAT32.itemsize + places)
 
     def _slab(self, rows: int) -> int:
