@@ -3,7 +3,7 @@ import mmap
 import numpy as np
 import pytest
 
-from gerund.drivers.cache import ObjectCache, default_directory
+from gerund.cache import ObjectCache, default_directory
 from gerund.drivers.cpu import jit, pages
 from gerund.drivers.cpu.kernels.movement.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants

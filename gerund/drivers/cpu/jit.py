@@ -7,7 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from gerund.drivers.cache import ObjectCache, default_directory
+from gerund.cache import ObjectCache, default_directory
 from gerund.drivers.cpu.arguments import load
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.spec import Spec, record_of

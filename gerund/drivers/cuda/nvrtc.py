@@ -4,7 +4,7 @@ import hashlib
 from importlib.resources import files
 from typing import Any
 
-from gerund.drivers.cache import ObjectCache, default_directory
+from gerund.cache import ObjectCache, default_directory
 from gerund.drivers.cuda.gpu import import_extra, missing_extra
 from gerund.errors import Code, GerundError
 
