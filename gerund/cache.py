@@ -1,73 +1,125 @@
-"""Object code on disk. The cache only saves time, so no trouble with it is an error."""
+"""What earlier loads made, on disk. It only saves time, so no trouble with it is an error."""
 
 import contextlib
 import hashlib
+import mmap
 import os
 import stat
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-_LIMIT_BYTES = 256 << 20
+import xxhash
+
+from gerund.errors import Code, GerundError
+
+KERNELS_LIMIT_BYTES = 256 << 20
+_MODELS_LIMIT_BYTES = 4 << 30
+_CHECKSUM_BYTES = 16
+_HASHED_AT_ONCE = 16 << 20
 _TRIM_SECONDS = 600
 
 
-def default_directory() -> Path:
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
+
+
+def digest_of_sources(paths: Iterable[Path]) -> str:
+    contents = (path.read_bytes() for path in sorted(paths, key=str))
+    return xxhash.xxh3_128_hexdigest(b"\0".join(contents))
+
+
+# Taken on import, so that it describes the code that runs even after an upgrade on disk.
+ENGINE_DIGEST = digest_of_sources(Path(__file__).parent.rglob("*.py"))
+
+
+def cache_directory(kind: str) -> Path:
     if chosen := os.environ.get("GERUND_CACHE_DIR"):
-        return Path(chosen) / "kernels"
+        return Path(chosen) / kind
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(base) / "gerund" / "kernels"
+    return Path(base) / "gerund" / kind
 
 
-class ObjectCache:
-    """A file per key, holding a checksum of key and code, then the code."""
+def models_cache() -> "DiskCache":
+    """For entries that hold weights."""
+    limit = os.environ.get("GERUND_CACHE_BYTES") or str(_MODELS_LIMIT_BYTES)
+    if not limit.isdecimal():
+        message = f"GERUND_CACHE_BYTES must be a number of bytes, not {limit!r}"
+        raise GerundError(Code.INVALID_ARGUMENT, message)
+    return DiskCache(cache_directory("models"), int(limit))
 
-    def __init__(self, directory: Path, limit_bytes: int = _LIMIT_BYTES) -> None:
+
+class DiskCache:
+    """A file for each key, holding the content and then a checksum of key and content."""
+
+    def __init__(self, directory: Path, limit_bytes: int = KERNELS_LIMIT_BYTES) -> None:
         self._directory = directory
         self._limit_bytes = limit_bytes
         self._usable = self._claim_directory()
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str) -> memoryview | None:
+        """The content, mapped read-only at the start of a page; None if missing or damaged."""
         if not self._usable:
             return None
         try:
             with (self._directory / key).open("rb") as file:
+                status = os.fstat(file.fileno())
                 # Whoever can write to a parent folder could have swapped ours since the check.
-                if os.fstat(file.fileno()).st_uid != os.geteuid():
+                if status.st_uid != os.geteuid() or status.st_size < _CHECKSUM_BYTES:
                     return None
-                entry = file.read()
+                mapping = mmap.mmap(file.fileno(), status.st_size, access=mmap.ACCESS_READ)
+                # Entries go in the order of their last use.
+                with contextlib.suppress(OSError):
+                    os.utime(file.fileno())
         except OSError:
             return None
-        code = entry[_CHECKSUM_BYTES:]
-        return code if entry[:_CHECKSUM_BYTES] == _checksum(key, code) else None
+        size = len(mapping) - _CHECKSUM_BYTES
+        is_whole = _checksum(key, mapping, size) == mapping[size:]
+        return memoryview(mapping)[:size] if is_whole else None
 
-    def put(self, key: str, code: bytes) -> None:
+    def put(self, key: str, *parts: bytes | memoryview) -> None:
+        """Keep the parts as one content, if that is within the limit."""
+        size = sum(memoryview(part).nbytes for part in parts)
         if not self._usable:
             return
-        with contextlib.suppress(OSError):
-            handle, name = tempfile.mkstemp(dir=self._directory)
-            try:
-                with os.fdopen(handle, "wb") as file:
-                    file.write(_checksum(key, code) + code)
-                Path(name).replace(self._directory / key)
-            finally:
-                Path(name).unlink(missing_ok=True)
+        if size + _CHECKSUM_BYTES <= self._limit_bytes:
+            with contextlib.suppress(OSError):
+                self._write(key, parts)
+        # Listing the folder would cost more than a small entry does.
+        if size > self._limit_bytes // 256 or not self._was_trimmed_lately():
+            with contextlib.suppress(OSError):
+                self._trim()
 
-    def trim(self) -> None:
-        """Drop the oldest entries past the size limit, unless some process did so lately."""
-        stamp = self._directory / ".trimmed"
-        with contextlib.suppress(OSError):
-            is_recent = stamp.exists() and abs(time.time() - stamp.stat().st_mtime) < _TRIM_SECONDS
-            if is_recent or not self._usable:
-                return
-            stamp.touch(0o600)
-            entries = [(entry.stat(), entry.path) for entry in os.scandir(self._directory)]
-            room = self._limit_bytes
-            for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                room -= status.st_size
-                if room < 0:
-                    Path(path).unlink()
+    def _write(self, key: str, parts: Iterable[bytes | memoryview]) -> None:
+        checksum = xxhash.xxh3_128(key.encode())
+        handle, name = tempfile.mkstemp(dir=self._directory)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                for part in parts:
+                    checksum.update(part)
+                    file.write(part)
+                file.write(checksum.digest())
+            Path(name).replace(self._directory / key)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+    def _was_trimmed_lately(self) -> bool:
+        try:
+            trimmed = (self._directory / ".trimmed").stat().st_mtime
+        except OSError:
+            return False
+        return abs(time.time() - trimmed) < _TRIM_SECONDS
+
+    def _trim(self) -> None:
+        """Drop the entries past the limit that were used longest ago."""
+        (self._directory / ".trimmed").touch(0o600)
+        entries = [(entry.stat(), entry.path) for entry in os.scandir(self._directory)]
+        room = self._limit_bytes
+        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            room -= status.st_size
+            if room < 0 and status.st_size:
+                Path(path).unlink(missing_ok=True)
 
     def _claim_directory(self) -> bool:
         """What is in it gets executed, so nobody else may be able to write there."""
@@ -80,5 +132,10 @@ class ObjectCache:
         return status.st_uid == os.geteuid() and not shared
 
 
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
+def _checksum(key: str, mapping: mmap.mmap, size: int) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode())
+    for start in range(0, size, _HASHED_AT_ONCE):
+        checksum.update(memoryview(mapping)[start : min(start + _HASHED_AT_ONCE, size)])
+        # Checking an entry must not leave it resident.
+        mapping.madvise(mmap.MADV_DONTNEED, start, _HASHED_AT_ONCE)
+    return checksum.digest()

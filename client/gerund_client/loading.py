@@ -10,8 +10,10 @@ from typing import Any, BinaryIO, TypeAlias
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
+from gerund.wire.magic import is_gem
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelInfo, ModelOptions, check_name, name_from
+from gerund_client.content import Content, FileContent, PiecedContent
 from gerund_client.steps import Endpoint, Receive, Steps
 
 # (stage, done, total). The stages are "compile", "upload" (in bytes) and "start".
@@ -36,34 +38,34 @@ def load(
         "options": _checked(options).to_wire(),
     }
     with ExitStack() as stack:
+        content: Content
         if not (yield partial(_is_compiled, path)):
-            import tempfile
-
             # Better to learn now than after compiling that there is no daemon.
             yield from endpoint.ask("list")
-            folder = tempfile.TemporaryDirectory(prefix="gerund-", ignore_cleanup_errors=True)
-            compiled = Path(stack.enter_context(folder), "model.gem")
             report("compile", 0, 0)
-            yield partial(_compile, path, compiled, optimisation, shapes)
-            path = compiled
+            content = yield partial(_compile, path, optimisation, shapes)
         elif shapes or optimisation != 1:
             raise GerundError(
                 Code.INVALID_ARGUMENT,
                 f"{path} is already compiled: optimisation and shapes apply to ONNX files",
             )
-        reply = yield from _upload(endpoint, request, stack.enter_context(_open(path)), report)
+        else:
+            content = FileContent(stack.enter_context(_open(path)))
+        reply = yield from _upload(endpoint, request, content, report)
     if error := error_of(reply):
         raise GerundError(error.code, f"cannot load {os.fspath(source)!r}: {error}")
     return ModelInfo.from_wire(reply["result"]["model"])
 
 
-def _upload(endpoint: Endpoint, request: Fields, file: BinaryIO, report: Progress) -> Steps[Fields]:
-    total = os.fstat(file.fileno()).st_size
+def _upload(
+    endpoint: Endpoint, request: Fields, content: Content, report: Progress
+) -> Steps[Fields]:
+    total = content.size
     connection, call_id = endpoint.open({**request, "size": total})
     answered = False
     try:
         while wanted := (frame := (yield Receive(connection, call_id))).header.get("item"):
-            chunk = yield partial(os.pread, file.fileno(), wanted["size"], wanted["offset"])
+            chunk = yield partial(content.read, wanted["offset"], wanted["size"])
             connection.send({"id": call_id, "op": "chunk"}, [chunk])
             done = wanted["offset"] + wanted["size"]
             report("upload", done, total)
@@ -96,16 +98,11 @@ def _open(path: Path) -> BinaryIO:
 
 
 def _is_compiled(path: Path) -> bool:
-    if path.suffix == ".gem":
-        # The daemon judges the content, and the client is spared the engine's imports.
-        return True
-    from gerund.format import is_gem
-
-    return is_gem(path)
+    """The daemon judges the content of what is called a `.gem`."""
+    return path.suffix == ".gem" or is_gem(path)
 
 
-def _compile(source: Path, target: Path, optimisation: int, shapes: Sequence[Shapes]) -> None:
-    from gerund.compiler import compile_model
-    from gerund.format import write_gem
+def _compile(source: Path, optimisation: int, shapes: Sequence[Shapes]) -> Content:
+    from gerund_client.compiling import compiled
 
-    write_gem(compile_model(source, optimisation=optimisation, shapes=shapes), target)
+    return PiecedContent(compiled(source, optimisation, shapes))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -37,6 +37,26 @@ def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
         for graph in subgraphs(node):
             yield from all_nodes(graph.node)
+
+
+def external_locations(model: onnx.ModelProto) -> set[str]:
+    """The files inside the model's folder that hold its tensors."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [attribute for node in all_nodes(nodes) for attribute in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    graphs = [model.graph, *(a.g for a in attributes if a.HasField("g"))]
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += [a.sparse_tensor for a in attributes if a.HasField("sparse_tensor")]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [a.t for a in attributes if a.HasField("t")]
+    tensors += [part for tensor in sparse for part in (tensor.values, tensor.indices)]
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {e.value for e in entries if e.key == "location" and is_inside_folder(e.value)}
+
+
+def is_inside_folder(location: str) -> bool:
+    relative = PurePosixPath(location)
+    return bool(location) and not relative.is_absolute() and ".." not in relative.parts
 
 
 def given_names(graph: onnx.GraphProto) -> list[str]:

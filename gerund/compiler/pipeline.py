@@ -8,7 +8,7 @@ import onnx
 
 from gerund.compiler.built import adopt_graph
 from gerund.compiler.importer import import_model
-from gerund.compiler.onnx_file import read_onnx
+from gerund.compiler.onnx_file import external_locations, read_onnx
 from gerund.compiler.passes import PIPELINE
 from gerund.errors import Code, GerundError
 from gerund.format.gem import file_error
@@ -30,12 +30,14 @@ def compile_model(
     on_pass: Callable[[PassReport, Graph], None] | None = None,
     dump_dir: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
+    before_reading: Callable[[Path], None] | None = None,
 ) -> CompiledModel:
     """Import, check and optimise a model. The source is not changed.
 
     `shapes` are sets of input shapes to plan at load. Without `reference`, operators that only
     `onnx.reference` can run are refused. `on_pass` sees the live graph after each pass, which
-    `dump_dir` gets as text. `progress` is told of each stage.
+    `dump_dir` gets as text. `progress` is told of each stage, and `before_reading` of each file
+    that the result depends on.
     """
     if optimisation not in (0, 1):
         raise GerundError(Code.INVALID_ARGUMENT, f"optimisation is 0 or 1, not {optimisation!r}")
@@ -43,7 +45,7 @@ def compile_model(
         raise GerundError(Code.INVALID_ARGUMENT, f"cannot stop after {max_rewrites} rewrites")
     announce = progress or (lambda _: None)
     announce("Importing the model")
-    imported = _import(source, reference)
+    imported = _import(source, reference, before_reading or (lambda _: None))
     planned = [{name: tuple(map(int, sizes)) for name, sizes in s.items()} for s in shapes]
     for shape_set in planned:
         check_shape_set(imported, shape_set, Code.INVALID_ARGUMENT)
@@ -60,7 +62,11 @@ def compile_model(
     return CompiledModel(graph, imported, optimisation, planned)
 
 
-def _import(source: str | os.PathLike[str] | onnx.ModelProto | Graph, reference: bool) -> Graph:
+def _import(
+    source: str | os.PathLike[str] | onnx.ModelProto | Graph,
+    reference: bool,
+    before_reading: Callable[[Path], None],
+) -> Graph:
     if isinstance(source, Graph):
         return adopt_graph(source, reference=reference)
     if isinstance(source, onnx.ModelProto):
@@ -68,7 +74,12 @@ def _import(source: str | os.PathLike[str] | onnx.ModelProto | Graph, reference:
     if not isinstance(source, str | os.PathLike):
         message = f"a model is a path, an onnx.ModelProto or a Graph, not {type(source).__name__}"
         raise GerundError(Code.INVALID_ARGUMENT, message)
-    return import_model(read_onnx(Path(source)), Path(source).parent, reference=reference)
+    path = Path(source)
+    before_reading(path)
+    model = read_onnx(path)
+    for location in external_locations(model):
+        before_reading(path.parent / location)
+    return import_model(model, path.parent, reference=reference)
 
 
 def _dump(folder: str | os.PathLike[str] | None, stem: str, graph: Graph) -> None:

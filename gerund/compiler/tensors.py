@@ -2,13 +2,14 @@
 
 import math
 import mmap
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, numpy_helper
 
+from gerund.compiler.onnx_file import is_inside_folder
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, DType, Shape, Symbol, Value
 from gerund.graph.dtypes import ONNX_NUMBERS, STRING, from_onnx
@@ -100,13 +101,12 @@ class TensorReader:
         return array if array.flags.aligned else array.copy()
 
     def _map(self, location: str) -> mmap.mmap | bytes:
-        relative = PurePosixPath(location)
-        if not location or relative.is_absolute() or ".." in relative.parts:
+        if not is_inside_folder(location):
             raise ValueError(f"its location {location!r} is not inside the model's folder")
         if self._folder is None:
             raise ValueError(f"it lies in {location!r}; pass the model's path so that it is found")
         if location not in self._files:
-            path = self._folder / relative
+            path = self._folder / location
             try:
                 if not path.is_file():
                     raise ValueError(f"its weights file {str(path)!r} is missing")

@@ -9,6 +9,7 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,8 +21,8 @@ from gerund.format.encoding import aligned, encode
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
 from gerund.format.validation import blaming
+from gerund.wire.magic import MAGIC
 
-MAGIC = b"\x89GEM\r\n\x1a\n"
 # The newest. A file gets the oldest version that can hold its model.
 FORMAT_VERSION = 2
 # Magic, format version, header size, weights size. The SHA-256 of all else follows.
@@ -30,15 +31,6 @@ HEADER_START = PREAMBLE.size + 32
 _LARGEST_HEADER = 256 * 2**20
 # Large, because the hashing thread waits for the GIL after each piece.
 _HASHED_AT_ONCE = 16 * 2**20
-
-
-def is_gem(path: str | os.PathLike[str]) -> bool:
-    """Whether the file starts as a `.gem` does; False if it cannot be read."""
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
 
 
 def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
@@ -54,7 +46,8 @@ def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
     try:
         with partial.open("xb") as file:
             try:
-                checksum = _write(model, file)
+                parts = gem_parts(model)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
                 partial.replace(target)
@@ -62,10 +55,11 @@ def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise file_error("write", path, error) from error
-    return checksum
+    return parts[0][PREAMBLE.size :].hex()
 
 
-def _write(model: CompiledModel, file: BinaryIO) -> str:
+def gem_parts(model: CompiledModel) -> list[memoryview]:
+    """The file's content in pieces, which share the memory of the model's weights."""
     message, blobs = encode(model)
     header = message.SerializeToString(deterministic=True)
     if len(header) > _LARGEST_HEADER:
@@ -73,14 +67,12 @@ def _write(model: CompiledModel, file: BinaryIO) -> str:
     weights_size = sum(aligned(blob.size) for blob in blobs)
     preamble = PREAMBLE.pack(MAGIC, _version_for(model), len(header), weights_size)
     digest = hashlib.sha256(preamble)
-    file.seek(HEADER_START)
+    parts = []
     for content in (memoryview(header), *(blob.data for blob in blobs)):
-        for part in (content, bytes(aligned(len(content)) - len(content))):
-            digest.update(part)
-            file.write(part)
-    file.seek(0)
-    file.write(preamble + digest.digest())
-    return digest.hexdigest()
+        parts += [content, memoryview(bytes(aligned(len(content)) - len(content)))]
+    for part in parts:
+        digest.update(part)
+    return [memoryview(preamble + digest.digest()), *parts]
 
 
 def _version_for(model: CompiledModel) -> int:
@@ -91,15 +83,58 @@ def _version_for(model: CompiledModel) -> int:
 def read_gem(path: str | os.PathLike[str]) -> CompiledModel:
     """Validate the whole file and return its model, whose weights are mapped and read-only."""
     try:
-        with Path(path).open("rb") as file, blaming("the header"):
-            return _read(file)
+        with opened_gem(path) as gem:
+            return gem.decode()
     except OSError as error:
         raise file_error("read", path, error) from error
     except GerundError as error:
         raise GerundError(error.code, f"{str(path)!r}: {error}") from error
 
 
-def _read(file: BinaryIO) -> CompiledModel:
+@dataclass(frozen=True, slots=True)
+class GemFile:
+    content: mmap.mmap
+    # What the file claims, which is known to be true once `opened_gem` has ended.
+    checksum: str
+    header_size: int
+
+    def decode(self) -> CompiledModel:
+        content = memoryview(self.content)[HEADER_START:]
+        with blaming("the header"):
+            try:
+                header = gem_pb2.Model.FromString(bytes(content[: self.header_size]))
+            except DecodeError as error:
+                raise ValueError("it is not a protobuf message") from error
+            model = decode(header, content[aligned(self.header_size) :])
+        model.checksum = self.checksum
+        return model
+
+
+@contextmanager
+def opened_gem(path: str | os.PathLike[str]) -> Iterator[GemFile]:
+    """Hashes on another core meanwhile. A mismatch replaces any error, which it explains."""
+    with Path(path).open("rb") as file:
+        gem = _map(file)
+    mapping, digest = gem.content, hashlib.sha256(gem.content[: PREAMBLE.size])
+
+    def hash_the_rest() -> None:
+        for start in range(0, len(mapping), _HASHED_AT_ONCE):
+            digest.update(memoryview(mapping)[max(start, HEADER_START) : start + _HASHED_AT_ONCE])
+            # Checking a file must not leave it resident.
+            mapping.madvise(mmap.MADV_DONTNEED, start, _HASHED_AT_ONCE)
+
+    hashing = threading.Thread(target=hash_the_rest, name="gerund checksum", daemon=True)
+    hashing.start()
+    try:
+        yield gem
+    finally:
+        hashing.join()
+        if digest.hexdigest() != gem.checksum:
+            message = "the file is damaged: its checksum does not match"
+            raise GerundError(Code.INVALID_MODEL, message) from None
+
+
+def _map(file: BinaryIO) -> GemFile:
     start = file.read(HEADER_START)
     if not start.startswith(MAGIC):
         raise GerundError(Code.INVALID_MODEL, "not a .gem file")
@@ -118,39 +153,7 @@ def _read(file: BinaryIO) -> CompiledModel:
     if header_size > _LARGEST_HEADER:
         raise GerundError(Code.INVALID_MODEL, f"the header is over {_LARGEST_HEADER} bytes")
     mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-    with _checksum_verified(mapping) as checksum:
-        try:
-            header = gem_pb2.Model.FromString(file.read(header_size))
-        except DecodeError as error:
-            raise ValueError("it is not a protobuf message") from error
-        model = decode(header, memoryview(mapping)[weights_start:])
-    model.checksum = checksum
-    return model
-
-
-@contextmanager
-def _checksum_verified(mapping: mmap.mmap) -> Iterator[str]:
-    """Hashes on another core meanwhile. A mismatch replaces any error, which it explains."""
-    claimed, digest = (
-        mapping[PREAMBLE.size : HEADER_START],
-        hashlib.sha256(mapping[: PREAMBLE.size]),
-    )
-
-    def hash_the_rest() -> None:
-        for start in range(0, len(mapping), _HASHED_AT_ONCE):
-            digest.update(memoryview(mapping)[max(start, HEADER_START) : start + _HASHED_AT_ONCE])
-            # Checking a file must not leave it resident.
-            mapping.madvise(mmap.MADV_DONTNEED, start, _HASHED_AT_ONCE)
-
-    hashing = threading.Thread(target=hash_the_rest, name="gerund checksum", daemon=True)
-    hashing.start()
-    try:
-        yield claimed.hex()
-    finally:
-        hashing.join()
-        if digest.digest() != claimed:
-            message = "the file is damaged: its checksum does not match"
-            raise GerundError(Code.INVALID_MODEL, message) from None
+    return GemFile(mapping, start[PREAMBLE.size :].hex(), header_size)
 
 
 def file_error(action: str, path: str | os.PathLike[str], error: OSError) -> GerundError:

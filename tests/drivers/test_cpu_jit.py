@@ -3,7 +3,7 @@ import mmap
 import numpy as np
 import pytest
 
-from gerund.cache import ObjectCache, default_directory
+from gerund.cache import DiskCache, cache_directory
 from gerund.drivers.cpu import jit, pages
 from gerund.drivers.cpu.kernels.movement.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants
@@ -12,7 +12,7 @@ from tests.runtime.support import floats, load
 
 
 def compilations(directory, lanes=8):
-    compiler = jit.Jit(machine_with(lanes), ObjectCache(directory))
+    compiler = jit.Jit(machine_with(lanes), DiskCache(directory))
     assert (
         compiler.tile_function(CopyBytes(), True) == compiler.tile_function(CopyBytes(), True) > 0
     )
@@ -41,7 +41,7 @@ def test_damaged_entries_are_compiled_again(tmp_path, damage):
 
 
 def test_an_entry_under_another_name_is_ignored(tmp_path):
-    cache = ObjectCache(tmp_path)
+    cache = DiskCache(tmp_path)
     cache.put("a", b"code")
     assert cache.get("a") == b"code"
     (tmp_path / "a").rename(tmp_path / "b")
@@ -62,19 +62,18 @@ def test_the_cache_is_private_or_unused(tmp_path):
 
 
 def test_the_cache_is_bounded(tmp_path):
-    cache = ObjectCache(tmp_path, limit_bytes=3500)
+    cache = DiskCache(tmp_path, limit_bytes=3500)
     for key in "abcdef":
         cache.put(key, bytes(1000))
-    cache.trim()
     assert len(list(tmp_path.glob("[a-f]"))) == 3
 
 
 def test_where_the_cache_lies(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     monkeypatch.setenv("GERUND_CACHE_DIR", str(tmp_path / "own"))
-    assert default_directory() == tmp_path / "own/kernels"
+    assert cache_directory("kernels") == tmp_path / "own/kernels"
     monkeypatch.delenv("GERUND_CACHE_DIR")
-    assert default_directory() == tmp_path / "xdg/gerund/kernels"
+    assert cache_directory("kernels") == tmp_path / "xdg/gerund/kernels"
 
 
 def test_packed_constants_are_shared_and_aligned():

@@ -1,31 +1,18 @@
 """Turns a kernel's spec into callable machine code, through the cache on disk."""
 
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from gerund.cache import ObjectCache, default_directory
+from gerund.cache import ENGINE_DIGEST, DiskCache, cache_directory, digest, digest_of_sources
 from gerund.drivers.cpu.arguments import load
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.spec import Spec, record_of
 from gerund.drivers.cpu.tile import TileCode
 
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
-
-
-def _digest_of_files(paths: Iterable[Path]) -> str:
-    contents = (path.read_bytes() for path in sorted(paths, key=str))
-    return hashlib.sha256(b"\0".join(contents)).hexdigest()
-
-
-# Taken on import, so that they describe the code that runs even after an upgrade on disk.
-_ENGINE_DIGEST = _digest_of_files(Path(__file__).parents[2].rglob("*.py"))
-_BACKEND_DIGEST = _digest_of_files([Path(__file__)])
+_BACKEND_DIGEST = digest_of_sources([Path(__file__)])
 
 
 def write_tile(spec: Spec[Any], machine: Machine, guard: bool) -> str:
@@ -89,12 +76,12 @@ class Backend:
 class Compiler:
     """A `Backend` behind the cache."""
 
-    def __init__(self, machine: Machine, cache: ObjectCache | None = None) -> None:
+    def __init__(self, machine: Machine, cache: DiskCache | None = None) -> None:
         self.machine = machine
         self.backend = Backend(machine)
         # How many functions were not in the cache.
         self.compiled = 0
-        self._cache = cache or ObjectCache(default_directory())
+        self._cache = cache or DiskCache(cache_directory("kernels"))
         self._toolchain = f"{llvm.llvm_version_info} {machine}"
 
     def object_code(self, description: str, write: Callable[[], str]) -> tuple[str, bytes]:
@@ -103,21 +90,20 @@ class Compiler:
         `description` starts with the name of the module that writes it, and tells it from all
         other functions.
         """
-        key = _digest(self._toolchain, _ENGINE_DIGEST, description)
+        key = digest(self._toolchain, ENGINE_DIGEST, description)
         is_ours = description.startswith("gerund.")
-        entry = self._cache.get(key) if is_ours else None
+        entry: bytes | memoryview | None = self._cache.get(key) if is_ours else None
         if entry is None:
             entry = self._entry_for(write())
             if is_ours:
                 self._cache.put(key, entry)
-            self._cache.trim()
-        symbol, _, code = entry.partition(b"\0")
+        symbol, _, code = bytes(entry).partition(b"\0")
         return symbol.decode(), code
 
-    def _entry_for(self, source: str) -> bytes:
+    def _entry_for(self, source: str) -> bytes | memoryview:
         """Kept under the IR as well, so that an upgrade compiles only what it changed."""
-        key = _digest(self._toolchain, _BACKEND_DIGEST, source)
-        entry = self._cache.get(key)
+        key = digest(self._toolchain, _BACKEND_DIGEST, source)
+        entry: bytes | memoryview | None = self._cache.get(key)
         if entry is None:
             symbol = f"gerund_{key[:24]}"
             entry = symbol.encode() + b"\0" + self.backend.object_code(source, symbol)
@@ -129,7 +115,7 @@ class Compiler:
 class Jit(Compiler):
     """Owns the code that it loads: addresses are good until `close`."""
 
-    def __init__(self, machine: Machine, cache: ObjectCache | None = None) -> None:
+    def __init__(self, machine: Machine, cache: DiskCache | None = None) -> None:
         super().__init__(machine, cache)
         self._by_description: dict[str, int] = {}
         self._by_symbol: dict[str, int] = {}

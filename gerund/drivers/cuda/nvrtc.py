@@ -4,7 +4,7 @@ import hashlib
 from importlib.resources import files
 from typing import Any
 
-from gerund.cache import ObjectCache, default_directory
+from gerund.cache import DiskCache, cache_directory
 from gerund.drivers.cuda.gpu import import_extra, missing_extra
 from gerund.errors import Code, GerundError
 
@@ -32,15 +32,15 @@ class Nvrtc:
             b"--device-as-default-execution-space",
         ]
         self._prelude = files(__package__).joinpath("prelude.cuh").read_text()
-        self._cache = ObjectCache(default_directory())
+        self._cache = DiskCache(cache_directory("kernels"))
 
     def cubin(self, source: str) -> bytes:
         text = (self._prelude + source).encode()
         key = hashlib.sha256(repr((self.version, self._options)).encode() + text).hexdigest()
-        if (cubin := self._cache.get(key)) is None:
-            cubin = self._compile(text)
-            self._cache.put(key, cubin)
-            self._cache.trim()
+        if (cached := self._cache.get(key)) is not None:
+            return bytes(cached)
+        cubin = self._compile(text)
+        self._cache.put(key, cubin)
         return cubin
 
     def _compile(self, text: bytes) -> bytes:

@@ -1,0 +1,35 @@
+"""The bytes of a `.gem` that is being uploaded, from a file or from memory."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Sequence
+from typing import BinaryIO, Protocol
+
+
+class Content(Protocol):
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes | memoryview: ...
+
+
+class FileContent:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = os.fstat(file.fileno()).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, offset)
+
+
+class PiecedContent:
+    def __init__(self, pieces: Sequence[memoryview]) -> None:
+        self._pieces = pieces
+        *self._starts, self.size = itertools.accumulate(map(len, pieces), initial=0)
+
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        first = bisect.bisect_right(self._starts, offset) - 1
+        last = bisect.bisect_left(self._starts, offset + size)
+        touched = zip(self._starts[first:last], self._pieces[first:last], strict=True)
+        cuts = [piece[max(offset - start, 0) : offset + size - start] for start, piece in touched]
+        return cuts[0] if len(cuts) == 1 else b"".join(cuts)
