@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gerund.drivers.collectives.group import Group
+from gerund.drivers.packings import Packing
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Node
 from gerund.lower.target import Target
@@ -21,6 +22,8 @@ class DriverOptions:
     group: Group | None = None
     # Whether a GPU may round the factors of float32 products to TF32.
     tf32: bool = False
+    # Those of an earlier load, which the driver may use and add to.
+    packings: list[Packing] | None = None
 
 
 class DeviceLost(GerundError):

@@ -1,10 +1,11 @@
 """What callers hand to a loaded model and get back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from gerund.graph import Array, DType
+from gerund.runtime.preparation import Preparation
 
 # (output name, dtype, shape) -> a writable row-major array that the output is computed into.
 Allocate: TypeAlias = Callable[[str, DType, tuple[int, ...]], Array]
@@ -22,6 +23,8 @@ class LoadOptions:
     cut: str | None = None
     # Whether `cuda` may round the factors of float32 products and convolutions to TF32.
     tf32: bool = False
+    # What an earlier load of the same compiled model made, or an empty one to be filled.
+    preparation: Preparation | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

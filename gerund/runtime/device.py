@@ -15,11 +15,14 @@ from gerund.plan.segments import Segment
 from gerund.plan.tasks import Kernel, Sizes
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.cache import PlanCache, ReadyPlan
+from gerund.runtime.preparation import Preparation
 
 
 class Device:
     def __init__(self, options: LoadOptions, group: Group) -> None:
-        settings = DriverOptions(options.threads, options.guard, group, options.tf32)
+        self.preparation = options.preparation or Preparation()
+        packings = options.preparation.packings if options.preparation else None
+        settings = DriverOptions(options.threads, options.guard, group, options.tf32, packings)
         self.driver = open_driver(options.device, settings)
         self.guard = options.guard
         self.kernels: dict[Node, Kernel] = {}

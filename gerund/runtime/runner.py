@@ -13,7 +13,6 @@ from gerund.drivers.guard import NumpyGuard, is_alarming
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT_TYPES
-from gerund.lower import lower
 from gerund.lower.caches import pasts_of
 from gerund.ops import evaluate
 from gerund.ops.core.control import is_control_flow, run_control_flow
@@ -43,7 +42,7 @@ class Run:
 
 class GraphRunner:
     def __init__(self, graph: Graph, device: Device, fuse: bool) -> None:
-        self.graph = lower(graph, device.driver, fuse=fuse)
+        self.graph = device.preparation.lower(graph, device.driver, fuse=fuse)
         self.stages = split(self.graph)
         self.subgraphs = {
             subgraph: GraphRunner(subgraph, device, fuse)

@@ -1,5 +1,6 @@
 """The worker's conversation with the daemon: one `load`, then runs and questions in turn."""
 
+import errno
 import gc
 import os
 import socket
@@ -11,9 +12,9 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from gerund.errors import Code, GerundError
-from gerund.format import CompiledModel, read_gem
 from gerund.runtime.api import LoadOptions
-from gerund.runtime.loading import load_model, mpi_size, threads_per_rank
+from gerund.runtime.load_cache import load_gem
+from gerund.runtime.loading import mpi_size, threads_per_rank
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.devices import parse_devices
@@ -154,16 +155,12 @@ def _load(request: Fields) -> LoadedModel:
         # Counted before this rank is held to its share of the CPUs.
         options = replace(options, threads=options.threads or threads_per_rank(count))
         ranks.keep_to_own_cpus(ranks.own_rank(), count)
-    return load_model(_read_model(request["path"]), options)
-
-
-def _read_model(path: str) -> CompiledModel:
     try:
-        return read_gem(path)
-    except GerundError as error:
+        return load_gem(request["path"], options)
+    except OSError as error:
         # The stored copy's name means nothing to whoever uploaded the file.
-        code = Code.INVALID_MODEL if error.code == Code.NOT_FOUND else error.code
-        raise GerundError(code, error.message.removeprefix(f"{path!r}: ")) from None
+        code = Code.RESOURCE_EXHAUSTED if error.errno == errno.ENOMEM else Code.INVALID_MODEL
+        raise GerundError(code, f"cannot read the model's file: {error.strerror}") from None
 
 
 def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 
+from gerund.drivers.contract import DriverOptions
 from gerund.drivers.cpu import pages
 from gerund.drivers.cpu.jit import Jit
 from gerund.drivers.cpu.kernel import Context
@@ -13,10 +14,10 @@ from gerund.drivers.cpu.table import Entry
 
 
 class Device:
-    def __init__(self, machine: Machine, threads: int, guard: bool) -> None:
+    def __init__(self, machine: Machine, threads: int, options: DriverOptions) -> None:
         self.jit = Jit(machine)
-        self.constants = PackedConstants()
-        self.context = Context(self.jit, self.constants, threads, guard)
+        self.constants = PackedConstants(options.packings)
+        self.context = Context(self.jit, self.constants, threads, options.guard)
         # Held during a launch, so that nothing is freed under running code.
         self.lock = threading.RLock()
         self.closed = False

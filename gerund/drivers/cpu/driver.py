@@ -30,7 +30,7 @@ class CpuDriver:
                 Code.INVALID_ARGUMENT,
                 f"threads must be between 1 and {_MOST_THREADS}, not {self.threads}",
             )
-        self._device = Device(machine or Machine.host(), self.threads, options.guard)
+        self._device = Device(machine or Machine.host(), self.threads, options)
         self._group = options.group
         # Workers must end before their code is freed, also if nobody closes the driver.
         self._close = weakref.finalize(self, self._device.close)
