@@ -32,7 +32,7 @@ class Recorder:
         self,
         needs: Mapping[GraphRunner, tuple[Scope | None, Needs]],
         programs: TappedPrograms,
-        finished: Callable[[Frame], None],
+        finished: Callable[[Capture], None],
         most_bytes: float = math.inf,
     ) -> None:
         self.programs, self.finished, self.most_bytes = programs, finished, most_bytes
@@ -41,22 +41,22 @@ class Recorder:
         self.task_count = 0
         self.times: list[TaskTime] = []
         # The calls that have not ended, outermost first.
-        self.open: list[Frame] = []
+        self.open: list[Capture] = []
         self._needs = needs
 
     def needs_of(self, runner: GraphRunner) -> Needs:
         return self._needs[runner][1] if runner in self._needs else Needs()
 
-    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> Frame:
+    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> Capture:
         scope, needs = self._needs.get(runner) or (None, Needs())
-        frame = Frame(self, scope, needs, run)
+        capture = Capture(self, scope, needs, run)
         for value, array in arrays.items():
-            frame.keep(value, array)
-        self.open.append(frame)
-        return frame
+            capture.keep(value, array)
+        self.open.append(capture)
+        return capture
 
 
-class Frame:
+class Capture:
     """What was captured from one call of one graph, by lowered value."""
 
     def __init__(self, recorder: Recorder, scope: Scope | None, needs: Needs, run: Run) -> None:

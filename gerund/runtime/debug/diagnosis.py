@@ -9,7 +9,7 @@ from gerund.drivers.guard import is_alarming
 from gerund.errors import GerundError
 from gerund.graph import Array, Node, Value
 from gerund.runtime.api import RunResult
-from gerund.runtime.debug.capture import Frame, Recorder
+from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.findings import Findings, bad_source
 from gerund.runtime.debug.readout import Replay, is_too_large, rounded
@@ -42,8 +42,8 @@ class Incident:
 class _Reached(Exception):
     """Ends a replay once the call in question has been captured."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
 
 
 def find_bad_source(scope: Scope, incident: Incident) -> tuple[str, str] | None:
@@ -74,15 +74,17 @@ def diagnose(watchlist: Watchlist, incident: Incident) -> Record:
 
 def _search(watchlist: Watchlist, incident: Incident) -> Record:
     scope, suspects = _suspects(watchlist, incident)
-    frame = None
+    capture = None
     for _ in range(_MOST_REPLAYS):
         nodes, stored = scope.ancestry(suspects)
         if not incident.fault:
             stored.update(v for node in suspects for v in node.outputs if v in scope.twins)
-        frame = _capture(watchlist, incident, scope, Needs(copies={scope.twins[v] for v in stored}))
-        if frame is None:
+        capture = _capture(
+            watchlist, incident, scope, Needs(copies={scope.twins[v] for v in stored})
+        )
+        if capture is None:
             break
-        search = _Search(Replay(frame), [node for node in scope.nodes if node in nodes])
+        search = _Search(Replay(capture), [node for node in scope.nodes if node in nodes])
         found = search.for_fault(incident) if incident.fault else search.for_overflow()
         if isinstance(found, Record):
             return found
@@ -125,9 +127,9 @@ def _suspects(watchlist: Watchlist, incident: Incident) -> tuple[Scope, list[Nod
 def _first_bad_producer(watchlist: Watchlist, incident: Incident) -> list[Node]:
     """With the guard off, the statistics of every stored value show where to look."""
     root = watchlist.scope
-    frame = _capture(watchlist, incident, root, Needs(statistics=set(root.twins.values())))
+    capture = _capture(watchlist, incident, root, Needs(statistics=set(root.twins.values())))
     for value, twin in root.twins.items():
-        if frame and value.producer and frame.is_spoilt(twin):
+        if capture and value.producer and capture.is_spoilt(twin):
             return [value.producer]
     node = root.source.outputs[incident.output].producer
     return [node] if node else []
@@ -150,12 +152,14 @@ def _with_followers(scope: Scope, task: Node) -> set[Value]:
     return seen
 
 
-def _capture(watchlist: Watchlist, incident: Incident, scope: Scope, needs: Needs) -> Frame | None:
+def _capture(
+    watchlist: Watchlist, incident: Incident, scope: Scope, needs: Needs
+) -> Capture | None:
     """What `needs` asks for, from the first call of the scope that goes wrong."""
 
-    def finished(frame: Frame) -> None:
-        if not incident.fault and (not incident.task or incident.task in frame.run.tripped):
-            raise _Reached(frame)
+    def finished(capture: Capture) -> None:
+        if not incident.fault and (not incident.task or incident.task in capture.run.tripped):
+            raise _Reached(capture)
 
     recorder = Recorder({scope.runner: (scope, needs)}, watchlist.programs, finished)
     variables = {name: array.copy() for name, array in incident.variables.items()}
@@ -164,10 +168,10 @@ def _capture(watchlist: Watchlist, incident: Incident, scope: Scope, needs: Need
             incident.inputs, seed=incident.seed, probe=recorder, variables=variables
         )
     except _Reached as reached:
-        return reached.frame
+        return reached.capture
     except GerundError:
         if incident.fault:
-            return next((frame for frame in recorder.open if frame.scope is scope), None)
+            return next((capture for capture in recorder.open if capture.scope is scope), None)
     return None
 
 
@@ -232,7 +236,7 @@ class _Search:
         for node in self._nodes:
             for value in filter(None, self._scope.operands(node)):
                 twin = self._scope.twins.get(value)
-                array = self._replay.frame.arrays.get(twin) if twin else None
+                array = self._replay.capture.arrays.get(twin) if twin else None
                 is_earlier = value.producer not in (None, *self._nodes)
                 if is_earlier and array is not None and is_alarming(array, value):
                     return value.producer

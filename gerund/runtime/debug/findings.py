@@ -102,8 +102,8 @@ class Findings:
         if output := next(filter(None, node.outputs), None):
             record.tensor_name, record.dtype = output.name, dtype_name(output.dtype)
         if self._replay:
-            record.task_id, record.stream_id = self._replay.frame.place(node.name)
-            record.iteration, record.inputs = self._replay.frame.run.iteration, self._inputs(node)
+            record.task_id, record.stream_id = self._replay.capture.place(node.name)
+            record.iteration, record.inputs = self._replay.capture.run.iteration, self._inputs(node)
         return record
 
     def _inputs(self, node: Node) -> list[Record]:

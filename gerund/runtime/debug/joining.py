@@ -8,7 +8,7 @@ from gerund.drivers.contract import Driver
 from gerund.graph import Array, Node, Value
 from gerund.plan.segments import Segment
 from gerund.runtime.cache import ReadyPlan
-from gerund.runtime.debug.capture import Frame, Recorder
+from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.instrument import TappedPrograms
 from gerund.runtime.debug.statistics import measure
@@ -23,7 +23,7 @@ class PartCapture:
         self._runner, self._programs = runner, TappedPrograms(driver)
         self._values = {value.name: value for value in runner.graph.values()}
         self._needs = Needs()
-        self._frame: Frame | None = None
+        self._capture: Capture | None = None
 
     def watching(self, names: Sequence[str]) -> "PartCapture | None":
         """The probe for the next run, if that is to copy anything."""
@@ -35,18 +35,18 @@ class PartCapture:
 
     def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
         recorder = Recorder({self._runner: (None, self._needs)}, self._programs, lambda _: None)
-        frame = recorder.enter(runner, arrays, run)
+        capture = recorder.enter(runner, arrays, run)
         if runner is self._runner:
-            self._frame = frame
-        return frame
+            self._capture = capture
+        return capture
 
     def parts(self) -> dict[str, Array]:
-        frame, self._frame = self._frame, None
-        return {value.name: array for value, array in (frame.arrays if frame else {}).items()}
+        capture, self._capture = self._capture, None
+        return {value.name: array for value, array in (capture.arrays if capture else {}).items()}
 
 
 class Joiner:
-    """Stands in for rank 0's recorder, and holds its frame back until the other parts arrive."""
+    """Stands in for rank 0's recorder, and holds its capture back until the other parts arrive."""
 
     def __init__(self, recorder: Recorder, runner: GraphRunner, axes: Mapping[Value, int]) -> None:
         self._recorder, self._runner = recorder, runner
@@ -56,43 +56,43 @@ class Joiner:
         }
         needs.copies.update(self._axes)
         self.names = [value.name for value in self._axes]
-        self._frame: Frame | None = None
+        self._capture: Capture | None = None
 
     def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
-        frame = self._recorder.enter(runner, arrays, run)
+        capture = self._recorder.enter(runner, arrays, run)
         if runner is not self._runner:
-            return frame
-        self._frame = frame
-        return _HeldBack(frame)
+            return capture
+        self._capture = capture
+        return _HeldBack(capture)
 
     def join(self, parts: Sequence[Mapping[str, Array]]) -> None:
         """`parts` has an entry for each rank. After a fault, some values are not among them."""
-        if (frame := self._frame) is None:
+        if (capture := self._capture) is None:
             return
         for value, axis in self._axes.items():
-            own = frame.arrays.pop(value, None)
+            own = capture.arrays.pop(value, None)
             if own is not None and all(value.name in theirs for theirs in parts[1:]):
                 pieces = [own, *(theirs[value.name] for theirs in parts[1:])]
-                whole = frame.arrays[value] = np.concatenate(pieces, axis)
-                frame.cuts[value] = axis, tuple(piece.shape[axis] for piece in pieces)
+                whole = capture.arrays[value] = np.concatenate(pieces, axis)
+                capture.cuts[value] = axis, tuple(piece.shape[axis] for piece in pieces)
                 if value in self._needs.statistics:
-                    frame.statistics[value] = measure(whole)
+                    capture.statistics[value] = measure(whole)
 
     def leave(self, tripped: Sequence[str]) -> None:
-        if self._frame:
-            self._frame.run.tripped[:] = tripped
-            self._frame.leave()
+        if self._capture:
+            self._capture.run.tripped[:] = tripped
+            self._capture.leave()
 
 
 class _HeldBack:
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
 
     def launch(self, segment: Segment, ready: ReadyPlan, slots: Sequence[Array]) -> Sequence[int]:
-        return self._frame.launch(segment, ready, slots)
+        return self._capture.launch(segment, ready, slots)
 
     def evaluated(self, node: Node, arrays: Mapping[Value, Array], started: float) -> None:
-        self._frame.evaluated(node, arrays, started)
+        self._capture.evaluated(node, arrays, started)
 
     def leave(self) -> None:
         pass

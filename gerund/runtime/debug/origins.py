@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gerund.graph import Node
-from gerund.runtime.debug.capture import Frame, Recorder
+from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.diagnosis import Incident
 from gerund.runtime.debug.scope import Scope
@@ -20,11 +20,11 @@ def find_origins(watchlist: Watchlist, incident: Incident, tripped: Sequence[str
         needs[scope.runner] = scope, Needs(statistics=read)
     origins = set()
 
-    def finished(frame: Frame) -> None:
+    def finished(capture: Capture) -> None:
         # In a loop, the pass in which a task first trips decides.
-        tasks = undecided[frame.scope]
-        for name in tasks.keys() & frame.run.tripped:
-            if not any(value and frame.is_spoilt(value) for value in tasks.pop(name).inputs):
+        tasks = undecided[capture.scope]
+        for name in tasks.keys() & capture.run.tripped:
+            if not any(value and capture.is_spoilt(value) for value in tasks.pop(name).inputs):
                 origins.add(name)
 
     variables = {name: array.copy() for name, array in incident.variables.items()}

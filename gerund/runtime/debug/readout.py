@@ -11,7 +11,7 @@ from gerund.errors import GerundError
 from gerund.graph import Array, DType, Node, Value
 from gerund.graph.dtypes import HALF_TYPES, ONNX_NUMBERS, dtype_name
 from gerund.ops import evaluate
-from gerund.runtime.debug.capture import Frame
+from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.demand import Audience, Demand
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.debug.statistics import measure, with_histogram
@@ -34,19 +34,19 @@ class Replay:
     Recomputed float16 is held in float32, as it is inside a fused task.
     """
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.scope = frame, cast(Scope, frame.scope)
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.scope = capture, cast(Scope, capture.scope)
         self.hidden: dict[Value, Array] = {}
 
     def array(self, value: Value) -> Array:
         if twin := self.scope.twins.get(value):
-            return self.frame.arrays[twin] if twin.constant is None else twin.constant
+            return self.capture.arrays[twin] if twin.constant is None else twin.constant
         return self.hidden[value] if value.constant is None else value.constant
 
     def compute(self, node: Node) -> list[Array | None]:
         """The node's outputs, not rounded. Those that the call did not store are kept."""
         operands = [self.array(value) if value else None for value in self.scope.operands(node)]
-        results = evaluate(node, operands, self.frame.run.seed, wide=True)
+        results = evaluate(node, operands, self.capture.run.seed, wide=True)
         for value, result in zip(node.outputs, results, strict=True):
             if value and result is not None and self.scope.is_hidden(value):
                 self.hidden[value] = result
@@ -56,7 +56,7 @@ class Replay:
         """The site's record with that array, which is then taken to be recomputed."""
         twin = self.scope.twins.get(site.value)
         made_by = twin.producer.name if site.io == "output" and twin and twin.producer else ""
-        task_id, stream_id = self.frame.place(made_by, site.node.name)
+        task_id, stream_id = self.capture.place(made_by, site.node.name)
         record = Record(
             "tensor",
             op_name=site.node.name,
@@ -66,14 +66,17 @@ class Replay:
             index=site.position,
             task_id=task_id,
             stream_id=stream_id,
-            iteration=self.frame.run.iteration,
+            iteration=self.capture.run.iteration,
             masked=site.value.masked,
         )
-        if twin in self.frame.cuts:
-            record.cut_axis, record.parts = self.frame.cuts[twin]
-        if array is None and twin in self.frame.statistics:
-            record.stats, record.array = self.frame.statistics[twin], self.frame.arrays.get(twin)
-            record.shape = self.frame.shape(twin)
+        if twin in self.capture.cuts:
+            record.cut_axis, record.parts = self.capture.cuts[twin]
+        if array is None and twin in self.capture.statistics:
+            record.stats, record.array = (
+                self.capture.statistics[twin],
+                self.capture.arrays.get(twin),
+            )
+            record.shape = self.capture.shape(twin)
             record.dtype = _DTYPE_NAMES[cast(DType, twin.dtype)]
             return record
         if array is None and (constant := (twin or site.value).constant) is not None:
@@ -110,12 +113,12 @@ def _as_declared(array: Array, value: Value) -> Array:
     return array if is_too_large(array, value) else rounded(array, value)
 
 
-def read_out(frame: Frame, demand: Demand) -> Iterator[Delivery]:
+def read_out(capture: Capture, demand: Demand) -> Iterator[Delivery]:
     """In the imported graph's order."""
-    replay = Replay(frame)
+    replay = Replay(capture)
     scope = replay.scope
     lost: set[Value | None] = set()
-    scratch = dict(frame.scratch)
+    scratch = dict(capture.scratch)
     for node, recompute, sites, finished in demand.stops:
         if recompute and not _try_computing(replay, node, lost):
             lost.update(value for value in node.outputs if value and scope.is_hidden(value))
@@ -130,8 +133,8 @@ def read_out(frame: Frame, demand: Demand) -> Iterator[Delivery]:
 
 
 def _deliver_scratch(replay: Replay, name: str, array: Array, demand: Demand) -> Iterator[Delivery]:
-    frame, scope = replay.frame, replay.scope
-    task_id, stream_id = frame.place(name)
+    capture, scope = replay.capture, replay.scope
+    task_id, stream_id = capture.place(name)
     record = Record(
         "tensor",
         op_name=name,
@@ -140,7 +143,7 @@ def _deliver_scratch(replay: Replay, name: str, array: Array, demand: Demand) ->
         io="buffer",
         task_id=task_id,
         stream_id=stream_id,
-        iteration=frame.run.iteration,
+        iteration=capture.run.iteration,
     )
     return _deliver(holding(record, array), demand.scratch[name])
 

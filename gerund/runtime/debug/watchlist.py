@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.plan.tasks import KernelTask
-from gerund.runtime.debug.capture import Frame, Recorder
+from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Demand, Watcher
 from gerund.runtime.debug.instrument import TappedPrograms
 from gerund.runtime.debug.matching import match
@@ -28,13 +28,13 @@ class Group:
         self._demands = {scope: Demand(scope, watchers) for scope in root.family()}
         self.needs = {scope.runner: (scope, d.needs) for scope, d in self._demands.items()}
 
-    def wants(self, frame: Frame) -> bool:
-        assert frame.scope
-        return bool(self._demands[frame.scope].stops)
+    def wants(self, capture: Capture) -> bool:
+        assert capture.scope
+        return bool(self._demands[capture.scope].stops)
 
-    def read_out(self, frame: Frame) -> Iterator[Delivery]:
-        assert frame.scope
-        return read_out(frame, self._demands[frame.scope])
+    def read_out(self, capture: Capture) -> Iterator[Delivery]:
+        assert capture.scope
+        return read_out(capture, self._demands[capture.scope])
 
 
 class Watchlist:
@@ -65,7 +65,7 @@ class Watchlist:
             self._groups[members] = Group(self.scope, {k: self._watchers[k] for k in members})
         return self._groups[members]
 
-    def recorder(self, group: Group, finished: Callable[[Frame], None]) -> Recorder:
+    def recorder(self, group: Group, finished: Callable[[Capture], None]) -> Recorder:
         most_bytes = self.model.device.memory_limit // _PART_OF_MEMORY
         return Recorder(group.needs, self.programs, finished, most_bytes)
 
@@ -73,11 +73,11 @@ class Watchlist:
         matches = self._watchers[key].matches.values()
         return any(site.node.name == op_name for found in matches for site in found.sites)
 
-    def count(self, key: Hashable, frame: Frame) -> int:
+    def count(self, key: Hashable, capture: Capture) -> int:
         """How many records the watcher gets from this call, whether it was captured or not."""
-        assert frame.scope
-        sites, scratch = self._watchers[key].matches.get(frame.scope, ((), ()))
-        tasks = (task for plan in frame.plans for task in plan.tasks) if scratch else ()
+        assert capture.scope
+        sites, scratch = self._watchers[key].matches.get(capture.scope, ((), ()))
+        tasks = (task for plan in capture.plans for task in plan.tasks) if scratch else ()
         buffers = (t for t in tasks if isinstance(t, KernelTask) and t.scratch)
         return len(sites) + sum(task.name in scratch for task in buffers)
 
@@ -93,16 +93,16 @@ def dump_run(
     watchlist = Watchlist(model)
     watchlist.add(None, selection)
     group = watchlist.group([None])
-    frames: list[Frame] = []
+    captures: list[Capture] = []
     try:
         model.run(
-            inputs, seed=seed, probe=watchlist.recorder(group, frames.append), variables=variables
+            inputs, seed=seed, probe=watchlist.recorder(group, captures.append), variables=variables
         )
     finally:
         watchlist.remove(None)
-    if not all(frame.is_whole for frame in frames):
+    if not all(capture.is_whole for capture in captures):
         raise GerundError(
             Code.RESOURCE_EXHAUSTED,
             "these tensors do not fit in memory at once; use a smaller input",
         )
-    return (record for frame in frames for record, _ in group.read_out(frame) if record)
+    return (record for capture in captures for record, _ in group.read_out(capture) if record)

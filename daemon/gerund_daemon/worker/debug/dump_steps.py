@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from gerund.runtime.debug.capture import Frame
+from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.records import Record, pack_record
@@ -51,7 +51,7 @@ class Step:
         self.recorder = watchlist.recorder(self._group, self._called) if self._watching else None
         self._seconds = 0.0
         self._has_run = False
-        self._frames: list[Frame] = []
+        self._captures: list[Capture] = []
         self._waiting_bytes = 0
         self._entries: list[tuple[bytes, int, str, Sequence[Hashable]]] = []
         self._blobs: list[Buffer] = []
@@ -65,7 +65,7 @@ class Step:
             self._seconds = time.monotonic() - self.recorder.started
 
     def finish(self) -> None:
-        self._read_frames()
+        self._read_captures()
         for verdict in self.verdicts:
             self._add_overflow(verdict)
         for profile in (False, True):
@@ -81,23 +81,23 @@ class Step:
         # The recorder refers back to this step, and the captured tensors should go at once.
         self.recorder = None
 
-    def _called(self, frame: Frame) -> None:
+    def _called(self, capture: Capture) -> None:
         for key, attendance in self._watching.items():
-            if attendance.paused or not frame.is_whole:
-                self._lost[key] += self._watchlist.count(key, frame)
-        if not (frame.is_whole and self._group.wants(frame)):
+            if attendance.paused or not capture.is_whole:
+                self._lost[key] += self._watchlist.count(key, capture)
+        if not (capture.is_whole and self._group.wants(capture)):
             return
         # Sent first, so that the model's own call, which ends last, always waits for the reply.
-        if len(self._frames) >= _MOST_WAITING_FRAMES or self._waiting_bytes > _MOST_WAITING_BYTES:
-            self._read_frames()
-        self._frames.append(frame)
-        self._waiting_bytes += frame.nbytes
+        if len(self._captures) >= _MOST_WAITING_FRAMES or self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._read_captures()
+        self._captures.append(capture)
+        self._waiting_bytes += capture.nbytes
 
-    def _read_frames(self) -> None:
-        frames, self._frames, self._waiting_bytes = self._frames, [], 0
+    def _read_captures(self) -> None:
+        captures, self._captures, self._waiting_bytes = self._captures, [], 0
         self._send_by = time.monotonic() + _EVENT_SECONDS
-        for frame in frames:
-            for record, keys in self._group.read_out(frame):
+        for capture in captures:
+            for record, keys in self._group.read_out(capture):
                 if record:
                     self._add(record, keys)
                 else:
