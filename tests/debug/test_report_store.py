@@ -99,7 +99,7 @@ async def note(reports, op_name, elements, time=1.0):
         "message": "",
         "report": header | {"seed": 0, "optimisation": 1},
     }
-    await reports.note(store.Record("net", options=ModelOptions()), incident, b"".join(blobs))
+    await reports.note(store.ModelRecord("net", options=ModelOptions()), incident, b"".join(blobs))
 
 
 async def opened(nursery, folder, most_bytes=1 << 20):

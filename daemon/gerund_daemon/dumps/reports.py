@@ -11,7 +11,7 @@ import trio
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
 from gerund_daemon.dumps.report_files import ReportFiles, stored_size
-from gerund_daemon.models.store import Record
+from gerund_daemon.models.store import ModelRecord
 
 _MOST_GROUPS = 1024
 _REPORTS_PER_GROUP = 8
@@ -93,7 +93,7 @@ class ReportStore:
             if self._unsaved.is_set():
                 await self._save()
 
-    async def note(self, model: Record, incident: Fields, payload: Buffer) -> None:
+    async def note(self, model: ModelRecord, incident: Fields, payload: Buffer) -> None:
         """Count an incident. If it comes with a report, that is on disk when this returns."""
         if self._unusable:
             return

@@ -13,13 +13,13 @@ from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields, Frame
 from gerund.wire.models import ModelInfo
 from gerund_daemon.models.launch import is_mpi_group, launched
-from gerund_daemon.models.store import Record, Store
+from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.serving.channel import Channel
+from gerund_daemon.serving.dispatcher import Dispatcher
 from gerund_daemon.serving.jobs import Job
 from gerund_daemon.serving.observer import Observer
 from gerund_daemon.serving.process import Worker
-from gerund_daemon.serving.scheduler import Scheduler
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import Settings
 
@@ -46,7 +46,7 @@ class Site:
     version: str = field(default_factory=lambda: version("gerund"))
 
 
-def stored_info(record: Record) -> ModelInfo:
+def stored_info(record: ModelRecord) -> ModelInfo:
     return ModelInfo(
         record.name, "stored", record.options, record.checksum, record.size, record.loaded_at
     )
@@ -55,13 +55,13 @@ def stored_info(record: Record) -> ModelInfo:
 class Deployment:
     """Does nothing until `supervise` runs in a task."""
 
-    def __init__(self, record: Record, site: Site) -> None:
+    def __init__(self, record: ModelRecord, site: Site) -> None:
         self.name = record.name
         self.record = record
         self.state = "starting"
         # Whether the manager has put it in service.
         self.promoted = False
-        self.scheduler = Scheduler(record.name, record.options, site.budget, site.observers)
+        self.dispatcher = Dispatcher(record.name, record.options, site.budget, site.observers)
         # The worker imports its code during the upload, and loads once this is set.
         self.file_complete = trio.Event()
         self._site = site
@@ -78,12 +78,12 @@ class Deployment:
             stored_info(self.record),
             state=self.state,
             worker_pid=self._worker.pid if self._worker else None,
-            queued=len(self.scheduler.queue),
+            queued=len(self.dispatcher.queue),
             restarts=self._restarts,
-            plan_cache=self.scheduler.plan_cache,
+            plan_cache=self.dispatcher.plan_cache,
             last_error=self._error.message if self._error else None,
             **self._signature,
-            **asdict(self.scheduler.counters),
+            **asdict(self.dispatcher.counters),
         )
 
     def submit(self, job: Job) -> None:
@@ -92,16 +92,16 @@ class Deployment:
         try:
             if self.state == "failed":
                 raise self._failure()
-            if len(self.scheduler.queue) >= depth:
+            if len(self.dispatcher.queue) >= depth:
                 raise GerundError(
                     Code.OVERLOADED,
                     f"model {self.name!r} has a full queue (max_queue_depth is {depth}); try again",
                 )
             self._site.budget.check(job.size)
         except GerundError as error:
-            self.scheduler.refuse(job, error)
+            self.dispatcher.refuse(job, error)
         else:
-            self.scheduler.add(job)
+            self.dispatcher.add(job)
 
     async def wait_ready(self) -> None:
         """Raises what made the model fail, if it does."""
@@ -125,7 +125,7 @@ class Deployment:
     async def drain(self, patience: float) -> None:
         """Give accepted requests so many seconds to finish, then `stop`."""
         with trio.move_on_after(patience):
-            await self.scheduler.wait_idle()
+            await self.dispatcher.wait_idle()
             if self._worker:
                 # Its answer comes after any report that the worker is still writing.
                 with suppress(GerundError):
@@ -141,12 +141,12 @@ class Deployment:
         try:
             with self._scope:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self.scheduler.keep_time)
+                    nursery.start_soon(self.dispatcher.keep_time)
                     await self._keep_worker_running()
         finally:
             error = GerundError(Code.UNAVAILABLE, f"model {self.name!r} was stopped")
-            self.scheduler.detach(error)
-            self.scheduler.fail_waiting(error)
+            self.dispatcher.detach(error)
+            self.dispatcher.fail_waiting(error)
             self._enter("failed", error)
             self._stopped.set()
 
@@ -191,7 +191,7 @@ class Deployment:
             return error
 
     async def _listen(self, worker: Worker) -> None:
-        cause = await worker.listen(self.scheduler.answered, self._pass_on)
+        cause = await worker.listen(self.dispatcher.answered, self._pass_on)
         if is_mpi_group(self.record.options.device):
             cause = "lost one of its ranks"
         raise GerundError(Code.WORKER_FAILED, f"the worker of model {self.name!r} {cause}")
@@ -228,21 +228,21 @@ class Deployment:
         for observer in self._site.observers:
             await observer.worker_started(self)
         self._enter("ready", self._error)
-        self.scheduler.attach(worker)
+        self.dispatcher.attach(worker)
         log.info("worker_ready", model=self.name, pid=worker.pid)
 
     def _lose_worker(self, error: GerundError) -> None:
         log.error("worker_lost", model=self.name, reason=error)
         self._restarts += 1
         self._enter("restarting", error)
-        self.scheduler.detach(error)
+        self.dispatcher.detach(error)
         for observer in self._site.observers:
             observer.worker_lost(self.name)
 
     def _fail(self, error: GerundError) -> None:
         log.error("model_failed", model=self.name, code=error.code, reason=error)
         self._enter("failed", error)
-        self.scheduler.fail_waiting(self._failure())
+        self.dispatcher.fail_waiting(self._failure())
 
     def _failure(self) -> GerundError:
         assert self._error

@@ -17,7 +17,7 @@ from gerund.wire.codec import Fields
 from gerund.wire.devices import parse_devices
 from gerund.wire.models import ModelInfo, ModelOptions, check_name
 from gerund_daemon.models.deployment import Deployment, Site, stored_info
-from gerund_daemon.models.store import Record, Store
+from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.system.settings import Settings, over_limit
 
@@ -37,7 +37,7 @@ class ModelManager:
         self.version = self._site.version
         self.stopping = False
         self._nursery = nursery
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, ModelRecord] = {}
         self._serving: dict[str, Deployment] = {}
         # Those that serve, and those that are loading or draining.
         self._alive: set[Deployment] = set()
@@ -51,7 +51,7 @@ class ModelManager:
         self._site.settings = settings
         self.budget.limit = settings.limits.max_held_bytes
 
-    def restore(self, records: Sequence[Record]) -> None:
+    def restore(self, records: Sequence[ModelRecord]) -> None:
         """Requests can queue at once; the models load a few at a time."""
         turns = trio.Semaphore(len(os.sched_getaffinity(0)))
 
@@ -72,9 +72,9 @@ class ModelManager:
         if self.stopping:
             raise _stopping()
         if deployment := self._serving.get(name):
-            if kept is None or kept in deployment.scheduler.kept:
+            if kept is None or kept in deployment.dispatcher.kept:
                 return deployment
-            holders = (d for d in self._alive if d.name == name and kept in d.scheduler.kept)
+            holders = (d for d in self._alive if d.name == name and kept in d.dispatcher.kept)
             return next(holders, deployment)
         self._record(name)
         raise GerundError(Code.NOT_FOUND, f"model {name!r} is stored but not loaded")
@@ -116,7 +116,7 @@ class ModelManager:
         name: str,
         size: int,
         options: ModelOptions,
-        upload: Callable[[Record], Awaitable[None]],
+        upload: Callable[[ModelRecord], Awaitable[None]],
     ) -> ModelInfo:
         """`upload` fills the record's file. Until the new model can serve, the old one does."""
         self._check_load(check_name(name), size, options)
@@ -170,7 +170,7 @@ class ModelManager:
     def end_session(self, session: int) -> None:
         """A client left: workers free what they kept for it."""
         for deployment in self._alive:
-            deployment.scheduler.release(session, None)
+            deployment.dispatcher.release(session, None)
 
     async def stop(self) -> None:
         self.stopping = True
@@ -184,7 +184,7 @@ class ModelManager:
     def list(self) -> list[ModelInfo]:
         return [self.info(name) for name in sorted(self._records)]
 
-    def _record(self, name: str) -> Record:
+    def _record(self, name: str) -> ModelRecord:
         if record := self._records.get(name):
             return record
         known = ", ".join(sorted(self._serving)[:20]) or "none"
@@ -210,14 +210,14 @@ class ModelManager:
         if len(self._alive) >= 2 * limits.max_models:
             raise GerundError(Code.OVERLOADED, "too many loads are under way; try again")
 
-    def _deploy(self, record: Record) -> Deployment:
+    def _deploy(self, record: ModelRecord) -> Deployment:
         deployment = Deployment(record, self._site)
         self._alive.add(deployment)
         self._nursery.start_soon(deployment.supervise)
         return deployment
 
     @asynccontextmanager
-    async def _candidate(self, record: Record) -> AsyncIterator[Deployment]:
+    async def _candidate(self, record: ModelRecord) -> AsyncIterator[Deployment]:
         """A deployment that leaves nothing behind unless it is promoted."""
         deployment = self._deploy(record)
         try:
@@ -239,20 +239,22 @@ class ModelManager:
         deployment.promoted = True
         self._serving[name] = deployment
         if old:
-            deployment.scheduler.counters = old.scheduler.counters
+            deployment.dispatcher.counters = old.dispatcher.counters
             if old.state != "ready":
-                old.scheduler.hand_over(deployment.scheduler)
+                old.dispatcher.hand_over(deployment.dispatcher)
         if old_record:
             self._nursery.start_soon(self._phase_out, old, old_record)
         log.info("model_swapped" if old else "model_loaded", model=name, checksum=record.checksum)
 
-    async def _phase_out(self, old: Deployment | None, record: Record) -> None:
+    async def _phase_out(self, old: Deployment | None, record: ModelRecord) -> None:
         """A swap fails no request, however long the old queue and its sequences take."""
         if old:
-            await old.scheduler.wait_sequences_over(self.settings.limits.drain_timeout)
+            await old.dispatcher.wait_sequences_over(self.settings.limits.drain_timeout)
         await self._retire(old, record, math.inf)
 
-    async def _retire(self, deployment: Deployment | None, record: Record, patience: float) -> None:
+    async def _retire(
+        self, deployment: Deployment | None, record: ModelRecord, patience: float
+    ) -> None:
         if deployment:
             await deployment.drain(patience)
             self._alive.discard(deployment)

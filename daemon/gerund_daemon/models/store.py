@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class ModelRecord:
     name: str
     file: str = ""
     size: int = 0
@@ -71,7 +71,7 @@ class Store:
         self._files = root / "files"
 
     @contextmanager
-    def opened(self) -> Iterator[list[Record]]:
+    def opened(self) -> Iterator[list[ModelRecord]]:
         """Lock the folder, collect what a crash left behind, and give the records."""
         with ExitStack() as stack:
             with disk_errors(f"use the state folder {self.root}"):
@@ -85,30 +85,32 @@ class Store:
                 self._collect(records)
             yield records
 
-    def path(self, record: Record) -> Path:
+    def path(self, record: ModelRecord) -> Path:
         return self._files / record.file
 
     @staticmethod
-    def record(name: str, size: int, options: ModelOptions) -> Record:
+    def record(name: str, size: int, options: ModelOptions) -> ModelRecord:
         """For a file that is yet to be written."""
-        return Record(name, f"{secrets.token_hex(12)}.gem", size, options)
+        return ModelRecord(name, f"{secrets.token_hex(12)}.gem", size, options)
 
-    def reserve(self, record: Record) -> None:
+    def reserve(self, record: ModelRecord) -> None:
         """Claim the file's space, so that a full disk shows before the upload."""
         with disk_errors("store the model"), self.path(record).open("xb") as file:
             os.posix_fallocate(file.fileno(), 0, record.size)
 
-    def write(self, record: Record, offset: int, chunk: bytes | bytearray | memoryview) -> None:
+    def write(
+        self, record: ModelRecord, offset: int, chunk: bytes | bytearray | memoryview
+    ) -> None:
         with disk_errors("store the model"), self.path(record).open("r+b") as file:
             file.seek(offset)
             file.write(chunk)
 
-    def sync_file(self, record: Record) -> None:
+    def sync_file(self, record: ModelRecord) -> None:
         with disk_errors("store the model"):
             sync(self.path(record))
             sync(self._files)
 
-    def commit(self, record: Record) -> None:
+    def commit(self, record: ModelRecord) -> None:
         content = asdict(record)
         del content["name"], content["damage"]
         with disk_errors("store the model"):
@@ -120,7 +122,7 @@ class Store:
             (self._records / f"{name}.json").unlink(missing_ok=True)
             sync(self._records)
 
-    def discard_file(self, record: Record) -> None:
+    def discard_file(self, record: ModelRecord) -> None:
         if record.file:
             with disk_errors("remove the model's file"):
                 self.path(record).unlink(missing_ok=True)
@@ -143,7 +145,7 @@ class Store:
                 f"reads format {FORMAT}; nothing was changed",
             )
 
-    def _collect(self, records: list[Record]) -> None:
+    def _collect(self, records: list[ModelRecord]) -> None:
         for path in self._records.glob(".*.tmp"):
             path.unlink()
         # An unreadable record may own any of the files, and may yet be repaired.
@@ -154,10 +156,10 @@ class Store:
                     path.unlink()
 
 
-def _read_record(path: Path) -> Record:
+def _read_record(path: Path) -> ModelRecord:
     try:
         content = dict(json.loads(path.read_bytes()))
-        return Record(
+        return ModelRecord(
             name=path.stem,
             file=Path(required(content, "file", str)).name,
             size=required(content, "size", int),
@@ -167,4 +169,4 @@ def _read_record(path: Path) -> Record:
             loaded=required(content, "loaded", bool),
         )
     except (OSError, ValueError, TypeError, GerundError) as error:
-        return Record(path.stem, damage=f"its record {path} is damaged: {error}")
+        return ModelRecord(path.stem, damage=f"its record {path} is damaged: {error}")

@@ -11,7 +11,7 @@ from gerund.wire.messages import optional, optional_list, required
 from gerund.wire.models import ModelOptions
 from gerund_daemon.frontends.socket.calls import CHUNKS_AHEAD, Call, Operation
 from gerund_daemon.models.manager import ModelManager
-from gerund_daemon.models.store import Record
+from gerund_daemon.models.store import ModelRecord
 
 _CHUNK_BYTES = 4 << 20
 
@@ -37,7 +37,7 @@ async def _load(manager: ModelManager, call: Call) -> Fields:
     return {"model": info.to_wire()}
 
 
-async def _upload(manager: ModelManager, call: Call, record: Record) -> None:
+async def _upload(manager: ModelManager, call: Call, record: ModelRecord) -> None:
     """The daemon asks for each chunk, so a slow disk never stalls the client's other calls."""
     limits = manager.settings.limits
     step = min(_CHUNK_BYTES, limits.max_frame_bytes, limits.max_held_bytes)
@@ -94,5 +94,5 @@ async def _inspect(manager: ModelManager, call: Call) -> Fields:
 async def _release(manager: ModelManager, call: Call) -> Fields:
     kept = required(call.fields, "kept", str)
     deployment = manager.deployment(required(call.fields, "model", str), kept)
-    deployment.scheduler.release(call.session, kept)
+    deployment.dispatcher.release(call.session, kept)
     return {}

@@ -30,7 +30,7 @@ class Counters:
     overflows: int = 0
 
 
-class Scheduler:
+class Dispatcher:
     """`keep_time` must run in a task for deadlines and batch delays to pass."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Scheduler:
         self._budget.held += job.size
         self._finish(job, error)
 
-    def hand_over(self, successor: "Scheduler") -> None:
+    def hand_over(self, successor: "Dispatcher") -> None:
         for job in list(self.queue):
             self.queue.discard(job)
             self._budget.held -= job.size
