@@ -10,17 +10,16 @@ import trio
 
 from gerund.errors import GerundError
 from gerund_daemon.dumps.server import DumpServer
+from gerund_daemon.frontends.socket.dump_operations import dump_operations
 from gerund_daemon.frontends.socket.listener import listening
-from gerund_daemon.frontends.socket.operations import model_operations
+from gerund_daemon.frontends.socket.model_operations import model_operations
 from gerund_daemon.frontends.socket.server import Server
+from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.models.store import Store
 from gerund_daemon.system import systemd
 from gerund_daemon.system.logs import configure_logging
 from gerund_daemon.system.settings import Flags, Settings, read_settings
-
-# Seconds that clients get to read their last replies.
-_LAST_REPLIES = 2.0
 
 log = structlog.get_logger()
 
@@ -35,14 +34,15 @@ async def serve(flags: Flags, settings: Settings) -> None:
     ):
         async with trio.open_nursery() as nursery:
             manager = ModelManager(settings, store, nursery)
+            gateway = Gateway(manager)
             dumps = DumpServer(manager)
             manager.observers.append(dumps)
             await nursery.start(dumps.reports.keep_saving)
-            operations = model_operations(manager) | dumps.operations()
+            operations = model_operations(manager) | dump_operations(dumps)
             if settings.http.address:
-                await nursery.start(import_module("gerund_daemon.frontends.http").serve, manager)
+                await nursery.start(import_module("gerund_daemon.frontends.http").serve, gateway)
             manager.restore(records)
-            server = Server(listener, manager, operations)
+            server = Server(listener, gateway, operations)
             nursery.start_soon(server.serve)
             nursery.start_soon(systemd.feed_watchdog)
             log.info("ready", socket=listener.getsockname(), state_dir=store.root)
@@ -55,9 +55,7 @@ async def serve(flags: Flags, settings: Settings) -> None:
             if systemd.is_activated():
                 server.stop_accepting()
             nursery.start_soon(_hurry_on_signal, signals, nursery.cancel_scope)
-            await manager.stop()
-            with trio.move_on_after(_LAST_REPLIES):
-                await server.flush()
+            await gateway.drain()
             nursery.cancel_scope.cancel()
     log.info("stopped")
 

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from gerund.errors import GerundError
-from gerund_daemon.frontends.http.access import check_token
+from gerund_daemon.frontends.inference_protocol.tokens import check_token
 from gerund_daemon.system.settings import Http
 from tests.cli import small_models
 from tests.daemon.harness import wait_until
@@ -87,7 +87,8 @@ BAD_REQUESTS = [
     (json_request([1, 2, 3], parameters={"timeout": 10**400}), {}, 400, "'timeout'"),
     (*binary([1, 3], 12, sent=8), 400, "8 are left"),
     (*binary([1, 3], 12, sent=16), 400, "4 bytes that belong to no input"),
-    (*binary([1, 3], -4, sent=12), 400, "takes 12 bytes"),
+    (*binary([1, 3], -4, sent=12), 400, "binary_data_size of input 'x' is -4"),
+    (*binary([1, 3], 8, sent=8), 400, "takes 12 bytes"),
     (GOOD, {LENGTH: "many"}, 400, "number of bytes"),
     (GOOD, {LENGTH: 9999}, 400, "the body has"),
     (GOOD, GZIP, 400, "damaged"),

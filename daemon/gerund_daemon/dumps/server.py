@@ -1,6 +1,8 @@
 """Passes the workers' records to subscribers, and their incidents to the report store."""
 
 import itertools
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from weakref import WeakSet
 
 import structlog
@@ -8,14 +10,13 @@ import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields, Frame
-from gerund.wire.messages import optional, required
 from gerund.wire.selection import Selection
 from gerund_daemon.dumps.reports import ReportStore
+from gerund_daemon.dumps.sink import Sink
 from gerund_daemon.dumps.subscriber import Item, Subscriber
-from gerund_daemon.frontends.socket.calls import Call, Operation
 from gerund_daemon.models.deployment import Deployment
 from gerund_daemon.models.manager import ModelManager
-from gerund_daemon.serving.observer import Observer
+from gerund_daemon.models.observer import Observed, Observer
 from gerund_daemon.system.settings import over_limit
 
 # Statistics are small: a longer queue would only hold stale ones.
@@ -33,20 +34,54 @@ class DumpServer(Observer):
         self._manager = manager
         self._subscribers: dict[str, Subscriber] = {}
         self._keys = map(str, itertools.count())
-        self._deployments = WeakSet[Deployment]()
+        self._deployments = WeakSet[Observed]()
         self.reports = ReportStore(
             manager.store.root / "overflows",
             lambda: manager.settings.limits.overflow_store_bytes,
         )
 
-    def operations(self) -> dict[str, Operation]:
-        return {
-            "subscribe": Operation(self._subscribe, admin=True),
-            "overflows": Operation(self._overflows, admin=True),
-            "overflow_report": Operation(self._overflow_report, admin=True),
-        }
+    @asynccontextmanager
+    async def subscription(
+        self, model: str, selection: Selection, sink: Sink
+    ) -> AsyncIterator[Subscriber]:
+        """Records queue up within the context; the subscriber's `send_until_ended` sends them."""
+        deployment = await self._ready(model)
+        limits = self._manager.settings.limits
+        if len(self._subscribers) >= limits.max_subscribers:
+            count = len(self._subscribers) + 1
+            raise over_limit("the subscribers would number", count, limits, "max_subscribers")
+        limit = limits.dump_queue_bytes
+        usual = limit if selection.data == "tensor" else _STATISTICS_QUEUE_BYTES
+        limit = min(limit, selection.queue_bytes or usual)
+        subscriber = Subscriber(next(self._keys), model, selection, limit, sink, self._paused)
+        subscriber.checksum = deployment.record.checksum
+        self._subscribers[subscriber.key] = subscriber
+        try:
+            for other in self._deployments:
+                if other.name == model and other is not deployment:
+                    other.tell("watch", _watch(subscriber, follows=True))
+            await deployment.ask("watch", _watch(subscriber, follows=False))
+            log.info("subscribed", model=model, **sink.reader, data=selection.data)
+            yield subscriber
+        finally:
+            subscriber.end()
+            del self._subscribers[subscriber.key]
+            self._tell(subscriber, "unwatch")
 
-    async def worker_started(self, deployment: Deployment) -> None:
+    async def overflows(self, model: str, *, clear: bool) -> list[Fields]:
+        """The model's blamed operators, as they were before any clearing."""
+        groups = self.reports.groups(model)
+        if not groups:
+            # Reports outlive their model, but a name with neither is a mistake.
+            self._manager.info(model)
+        if clear:
+            await self.reports.clear(model)
+            for deployment in self._deployments:
+                if deployment.name == model:
+                    deployment.tell("cleared", {})
+        return groups
+
+    def worker_started(self, deployment: Observed) -> None:
         self._deployments.add(deployment)
         for subscriber in self._subscribers_of(deployment.name):
             deployment.tell("watch", _watch(subscriber, follows=True))
@@ -60,7 +95,7 @@ class DumpServer(Observer):
         for subscriber in self._subscribers_of(model):
             subscriber.end(GerundError(Code.NOT_FOUND, f"model {model!r} was unloaded"))
 
-    async def worker_event(self, deployment: Deployment, frame: Frame) -> None:
+    async def worker_event(self, deployment: Observed, frame: Frame) -> None:
         event = frame.header["event"]
         if dump := event.get("dump"):
             for key in dump["steps"]:
@@ -74,7 +109,7 @@ class DumpServer(Observer):
                 subscriber.end(GerundError(Code.INVALID_ARGUMENT, message))
 
     async def _deliver(
-        self, subscriber: Subscriber, deployment: Deployment, dump: Fields, payload: Buffer
+        self, subscriber: Subscriber, deployment: Observed, dump: Fields, payload: Buffer
     ) -> None:
         key, ended = subscriber.key, dump.get("ended", False)
         step = subscriber.number(deployment, dump["steps"][key], ended=ended)
@@ -94,8 +129,7 @@ class DumpServer(Observer):
                 lost_steps += kinds.count("step_end")
         if lost or lost_steps:
             subscriber.lose(step, lost, lost_steps)
-            for observer in self._manager.observers:
-                observer.records_dropped(subscriber.model, lost)
+            deployment.counters.dropped_records += lost
         if ended and subscriber.last_step is not None and step >= subscriber.last_step:
             subscriber.end()
             self._tell(subscriber, "unwatch")
@@ -103,42 +137,15 @@ class DumpServer(Observer):
     async def _wait_for(self, subscriber: Subscriber) -> bool:
         timeout = self._manager.settings.limits.lossless_timeout
         if not await subscriber.wait_for_room(timeout):
-            log.warning("subscriber_cut_off", model=subscriber.model, pid=subscriber.call.peer.pid)
+            log.warning("subscriber_cut_off", model=subscriber.model, **subscriber.sink.reader)
             error = GerundError(
                 Code.DEADLINE_EXCEEDED,
                 f"this lossless subscription held up model {subscriber.model!r} and read nothing "
                 f"for {timeout:g} s (lossless_timeout), so it was cut off",
             )
             subscriber.end(error)
-            subscriber.call.cancel(error)
+            subscriber.sink.cancel(error)
         return not subscriber.ended
-
-    async def _subscribe(self, call: Call) -> Fields:
-        model, selection = required(call.fields, "model", str), Selection.from_wire(call.fields)
-        deployment = await self._ready(model)
-        limits = self._manager.settings.limits
-        if len(self._subscribers) >= limits.max_subscribers:
-            count = len(self._subscribers) + 1
-            raise over_limit("the subscribers would number", count, limits, "max_subscribers")
-        limit = limits.dump_queue_bytes
-        usual = limit if selection.data == "tensor" else _STATISTICS_QUEUE_BYTES
-        limit = min(limit, selection.queue_bytes or usual)
-        subscriber = Subscriber(next(self._keys), model, selection, limit, call, self._paused)
-        self._subscribers[subscriber.key] = subscriber
-        try:
-            for other in self._deployments:
-                if other.name == model and other is not deployment:
-                    other.tell("watch", _watch(subscriber, follows=True))
-            await deployment.ask("watch", _watch(subscriber, follows=False))
-            log.info("subscribed", model=model, uid=call.peer.uid, data=selection.data)
-            call.wait_for_slow_reader()
-            await call.send({"subscribed": {"checksum": deployment.record.checksum}})
-            await subscriber.send_until_ended()
-            return {}
-        finally:
-            subscriber.end()
-            del self._subscribers[subscriber.key]
-            self._tell(subscriber, "unwatch")
 
     async def _ready(self, model: str) -> Deployment:
         while True:
@@ -147,24 +154,6 @@ class DumpServer(Observer):
             if deployment is self._manager.deployment(model):
                 return deployment
             await trio.lowlevel.checkpoint()
-
-    async def _overflows(self, call: Call) -> Fields:
-        model = required(call.fields, "model", str)
-        groups = self.reports.groups(model)
-        if not groups:
-            # Reports outlive their model, but a name with neither is a mistake.
-            self._manager.info(model)
-        if optional(call.fields, "clear", bool):
-            await self.reports.clear(model)
-            for deployment in self._deployments:
-                if deployment.name == model:
-                    deployment.tell("cleared", {})
-        return {"groups": groups}
-
-    async def _overflow_report(self, call: Call) -> Fields:
-        header, payload = await self.reports.read(required(call.fields, "report", str))
-        await call.send(header, (payload,))
-        return {}
 
     def _paused(self, subscriber: Subscriber) -> None:
         self._tell(subscriber, "pause", paused=subscriber.paused)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import trio
@@ -11,7 +11,7 @@ from gerund.errors import GerundError
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.records import Record, pack_record
 from gerund.wire.selection import Selection, Steps
-from gerund_daemon.frontends.socket.calls import Call
+from gerund_daemon.dumps.sink import Sink
 
 # What Python spends on a queued item and on each record in it, beyond their bytes.
 _ITEM_OVERHEAD = 600
@@ -43,24 +43,26 @@ class Subscriber:
         model: str,
         selection: Selection,
         limit: int,
-        call: Call,
+        sink: Sink,
         on_pause: Callable[["Subscriber"], None],
     ) -> None:
-        self.key, self.model, self.selection, self.call = key, model, selection, call
+        self.key, self.model, self.selection, self.sink = key, model, selection, sink
         self.held = 0
         self.paused = False
         self.next_step = selection.first_step
         self.last_step = None if selection.steps is None else Steps(selection.steps).last
         self.ended = False
+        # Of the model that was serving when the subscription began.
+        self.checksum = ""
         self._limit, self._on_pause = limit, on_pause
         self._items: deque[Item] = deque()
         self._gap: Record | None = None
         self._error: GerundError | None = None
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: dict[object, int] = {}
         self._arrivals = trio.lowlevel.ParkingLot()
         self._departures = trio.lowlevel.ParkingLot()
 
-    def number(self, worker: Hashable, step: int, *, ended: bool) -> int:
+    def number(self, worker: object, step: int, *, ended: bool) -> int:
         """The number of a worker's current step. During a swap two workers count side by side."""
         if self.selection.steps is None and self.selection.every == 1:
             step = self._numbers.setdefault(worker, self.next_step)
@@ -106,12 +108,13 @@ class Subscriber:
             self._departures.unpark_all()
 
     async def send_until_ended(self) -> None:
+        await self.sink.send({"subscribed": {"checksum": self.checksum}})
         while self._items or not self.ended:
             if not self._items:
                 await self._arrivals.park()
                 continue
             item = self._items.popleft()
-            await self.call.send(item.fields, (item.payload,))
+            await self.sink.send(item.fields, (item.payload,))
             self.held -= item.size
             del item
             self._departures.unpark_all()

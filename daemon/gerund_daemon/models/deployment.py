@@ -13,12 +13,13 @@ from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields, Frame
 from gerund.wire.models import ModelInfo
 from gerund_daemon.models.launch import is_mpi_group, launched
+from gerund_daemon.models.observer import Observer
 from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.serving.channel import Channel
+from gerund_daemon.serving.counters import Counters
 from gerund_daemon.serving.dispatcher import Dispatcher
 from gerund_daemon.serving.jobs import Job
-from gerund_daemon.serving.observer import Observer
 from gerund_daemon.serving.process import Worker
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import Settings
@@ -61,7 +62,7 @@ class Deployment:
         self.state = "starting"
         # Whether the manager has put it in service.
         self.promoted = False
-        self.dispatcher = Dispatcher(record.name, record.options, site.budget, site.observers)
+        self.dispatcher = Dispatcher(record.name, record.options)
         # The worker imports its code during the upload, and loads once this is set.
         self.file_complete = trio.Event()
         self._site = site
@@ -73,7 +74,12 @@ class Deployment:
         self._scope = trio.CancelScope()
         self._stopped = trio.Event()
 
+    @property
+    def counters(self) -> Counters:
+        return self.dispatcher.counters
+
     def info(self) -> ModelInfo:
+        counters = self.counters
         return replace(
             stored_info(self.record),
             state=self.state,
@@ -82,8 +88,10 @@ class Deployment:
             restarts=self._restarts,
             plan_cache=self.dispatcher.plan_cache,
             last_error=self._error.message if self._error else None,
+            requests=counters.outcomes.total(),
+            failures=counters.failed.count,
+            overflows=counters.overflows,
             **self._signature,
-            **asdict(self.dispatcher.counters),
         )
 
     def submit(self, job: Job) -> None:
@@ -97,7 +105,7 @@ class Deployment:
                     Code.OVERLOADED,
                     f"model {self.name!r} has a full queue (max_queue_depth is {depth}); try again",
                 )
-            self._site.budget.check(job.size)
+            job.claim.resize(job.size)
         except GerundError as error:
             self.dispatcher.refuse(job, error)
         else:
@@ -226,7 +234,7 @@ class Deployment:
         self.record = replace(self.record, checksum=self._signature["checksum"])
         self._worker = worker
         for observer in self._site.observers:
-            await observer.worker_started(self)
+            observer.worker_started(self)
         self._enter("ready", self._error)
         self.dispatcher.attach(worker)
         log.info("worker_ready", model=self.name, pid=worker.pid)
@@ -234,6 +242,7 @@ class Deployment:
     def _lose_worker(self, error: GerundError) -> None:
         log.error("worker_lost", model=self.name, reason=error)
         self._restarts += 1
+        self.counters.lost_workers += 1
         self._enter("restarting", error)
         self.dispatcher.detach(error)
         for observer in self._site.observers:

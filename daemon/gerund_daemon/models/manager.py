@@ -19,6 +19,7 @@ from gerund.wire.models import ModelInfo, ModelOptions, check_name
 from gerund_daemon.models.deployment import Deployment, Site, stored_info
 from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
+from gerund_daemon.serving.counters import Counters
 from gerund_daemon.system.settings import Settings, over_limit
 
 T = TypeVar("T")
@@ -82,6 +83,10 @@ class ModelManager:
     def info(self, name: str) -> ModelInfo:
         deployment = self._serving.get(name)
         return deployment.info() if deployment else stored_info(self._record(name))
+
+    def counters(self) -> dict[str, Counters]:
+        """Those of each loaded model."""
+        return {name: deployment.counters for name, deployment in sorted(self._serving.items())}
 
     async def inspect(
         self, name: str, *, plan: bool = False, shapes: Fields | None = None
@@ -239,7 +244,7 @@ class ModelManager:
         deployment.promoted = True
         self._serving[name] = deployment
         if old:
-            deployment.dispatcher.counters = old.dispatcher.counters
+            deployment.dispatcher.counters = old.counters
             if old.state != "ready":
                 old.dispatcher.hand_over(deployment.dispatcher)
         if old_record:

@@ -22,7 +22,8 @@ class JobQueue:
         return iter(self._jobs)
 
     def add(self, job: Job) -> None:
-        self._jobs[job] = job.batch_key() if self._max_rows > 1 else (None, 0)
+        key, rows = self._jobs[job] = job.batch_key() if self._max_rows > 1 else (None, 0)
+        job.rows = 1 if key is None else rows
 
     def discard(self, job: Job) -> None:
         self._jobs.pop(job, None)

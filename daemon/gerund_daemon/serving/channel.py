@@ -10,7 +10,7 @@ import trio
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Decoder, Fields, Frame
 from gerund.wire.link import Link, OpenFile
-from gerund_daemon.serving.budget import Budget
+from gerund_daemon.serving.budget import Budget, Claim
 
 # The slowest, in bytes per second, that a long frame may trickle in.
 _SLOWEST_RATE = 1 << 20
@@ -29,8 +29,8 @@ class Channel:
         sock.setblocking(False)
         self._link = Link(sock, decoder)
         self._fd = sock.fileno()
-        self._budget = budget
-        self._charged = 0
+        self._claim = Claim(budget)
+        self._counts_unsent = True
         self._timeout = timeout
         # How long the peer may leave what it is sent unread.
         self.write_timeout = timeout
@@ -53,7 +53,13 @@ class Channel:
             self._link.send(header, buffers, files)
         except OSError:
             self._break()
-        if self._link.unsent or self._charged:
+        if self._link.unsent or self._claim.size:
+            self._settle()
+
+    def count_unsent(self, counted: bool) -> None:
+        """Say False while other claims hold the bytes that are being sent."""
+        if counted != self._counts_unsent:
+            self._counts_unsent = counted
             self._settle()
 
     async def flushed(self) -> None:
@@ -114,7 +120,6 @@ class Channel:
 
     def _settle(self) -> None:
         """Bring the budget and the waiting tasks up to date with the link's buffers."""
-        held = self._link.unsent_bytes + self._link.decoder.held_bytes
-        self._budget.held += held - self._charged
-        self._charged = held
+        unsent = self._link.unsent_bytes if self._counts_unsent else 0
+        self._claim.settle(unsent + self._link.decoder.held_bytes)
         (self._writer if self._link.unsent else self._flush_waiters).unpark_all()

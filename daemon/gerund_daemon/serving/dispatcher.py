@@ -4,8 +4,6 @@ The worker has one batch at a time, so a crash takes only the jobs that were run
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import structlog
 import trio
@@ -15,27 +13,17 @@ from gerund.wire.codec import Frame
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelOptions
 from gerund_daemon.serving.batching import JobQueue
-from gerund_daemon.serving.budget import Budget
+from gerund_daemon.serving.counters import Counters
 from gerund_daemon.serving.jobs import Job, Outcome
-from gerund_daemon.serving.observer import Observer
 from gerund_daemon.serving.process import Worker
 
 log = structlog.get_logger()
 
 
-@dataclass(slots=True)
-class Counters:
-    requests: int = 0
-    failures: int = 0
-    overflows: int = 0
-
-
 class Dispatcher:
     """`keep_time` must run in a task for deadlines and batch delays to pass."""
 
-    def __init__(
-        self, name: str, options: ModelOptions, budget: Budget, observers: Sequence[Observer]
-    ) -> None:
+    def __init__(self, name: str, options: ModelOptions) -> None:
         self.queue = JobQueue(options)
         self.counters = Counters()
         # The tokens of the outputs that the worker keeps, each with its session.
@@ -44,11 +32,11 @@ class Dispatcher:
         self.plan_cache = {"plans": 0, "hits": 0, "misses": 0}
         self._name = name
         self._batches = options.max_batch > 1
-        self._budget = budget
-        self._observers = observers
         self._worker: Worker | None = None
         # In the order that the worker answers them.
         self._running: list[Job] = []
+        # The answers still to come from a run that has been counted.
+        self._rest_of_run = 0
         self._alarm = trio.CancelScope()
         self._alarm_at = math.inf
         self._idle_waiters = trio.lowlevel.ParkingLot()
@@ -60,6 +48,7 @@ class Dispatcher:
     def detach(self, error: GerundError) -> None:
         """The worker is gone: its jobs fail, and the queue waits for the next one."""
         self._worker = None
+        self._rest_of_run = 0
         self.kept.clear()
         running, self._running = self._running, []
         for job in running:
@@ -70,7 +59,6 @@ class Dispatcher:
         now = trio.current_time()
         job.arrived = job.arrived or now
         job.abort = self._abort
-        self._budget.held += job.size
         if job.timeout == 0:
             self._expire(job)
         elif self._batches or self._running or self.queue or not self._start([job], now):
@@ -79,13 +67,12 @@ class Dispatcher:
         self._wake_by(job.deadline)
 
     def refuse(self, job: Job, error: GerundError) -> None:
-        self._budget.held += job.size
+        job.arrived = trio.current_time()
         self._finish(job, error)
 
     def hand_over(self, successor: "Dispatcher") -> None:
         for job in list(self.queue):
             self.queue.discard(job)
-            self._budget.held -= job.size
             successor.add(job)
         self._dispatch(trio.current_time())
 
@@ -94,11 +81,16 @@ class Dispatcher:
             self._abort(job, error)
 
     def answered(self, frame: Frame) -> None:
+        """The worker sent an item or the answer of the job whose turn it is."""
+        if "item" in frame.header:
+            self._pass_item(self._running[0], frame)
+            return
         job = self._running.pop(0)
         # The worker gets its next batch before this reply is passed on.
         if self.queue or self._idle_waiters:
             self._dispatch(trio.current_time())
         if error := error_of(frame.header):
+            self._rest_of_run = 0
             self._finish(job, error)
             return
         result, self.plan_cache = frame.header["result"], frame.header["plan_cache"]
@@ -110,6 +102,10 @@ class Dispatcher:
         result["request_id"] = job.fields["request_id"]
         result["queue_time"] = job.started - job.arrived
         self._finish(job, (result, frame.payload))
+        if not self._rest_of_run:
+            self._rest_of_run = result["batch_size"]
+            self.counters.executions[job.rows * self._rest_of_run].add(result["compute_time"])
+        self._rest_of_run -= 1
 
     def release(self, session: int, token: str | None) -> None:
         """Free one set of kept outputs, or with no token all that the session has here."""
@@ -175,9 +171,15 @@ class Dispatcher:
         self._running = list(batch)
         for job in batch:
             job.started = now
-        for observer in self._observers:
-            observer.batch_started(self._name, len(batch))
+        self.counters.batch_sizes.add(len(batch))
         return True
+
+    def _pass_item(self, job: Job, frame: Frame) -> None:
+        try:
+            if job.on_item:
+                job.on_item(frame)
+        except GerundError as error:
+            self._abort(job, GerundError(error.code, f"the answer was read too slowly: {error}"))
 
     def _expire(self, job: Job) -> None:
         place = "running" if job.started else "waiting for"
@@ -189,31 +191,23 @@ class Dispatcher:
         self._finish(job, error)
         if job.started and self._worker and not any(other.reply for other in self._running):
             # A Loop that never ends would hold the model until its run limit.
-            self._worker.tell("abandon", {})
+            self._worker.abandon()
         if not self.queue:
             self._idle_waiters.unpark_all()
 
     def _finish(self, job: Job, outcome: Outcome) -> None:
-        reply, job.reply, job.abort = job.reply, None, None
+        reply, job.reply, job.abort, job.on_item = job.reply, None, None, None
         if reply is None:
             return
-        reply(outcome)
         job.buffers = job.files = ()
-        self._budget.held -= job.size
-        self.counters.requests += 1
-        if isinstance(outcome, GerundError):
-            self.counters.failures += 1
-            code, times, tripped = outcome.code, (0.0, 0.0), outcome.code == Code.NON_FINITE
-            # A flood of refusals must not become a flood of log lines.
-            emit = log.debug if code in (Code.OVERLOADED, Code.CANCELLED) else log.info
-            request_id = job.fields["request_id"]
-            emit(
-                "request_failed", model=self._name, request_id=request_id, code=code, reason=outcome
-            )
-        else:
-            result = outcome[0]
-            code, tripped = "ok", "tripped" in result
-            times = result["queue_time"], result["compute_time"]
-        self.counters.overflows += tripped
-        for observer in self._observers:
-            observer.request_finished(self._name, code, *times, tripped)
+        job.claim.settle(0)
+        reply(outcome)
+        seconds = trio.current_time() - job.arrived
+        if not isinstance(outcome, GerundError):
+            self.counters.add_success(outcome[0], seconds, job.rows)
+            return
+        code, request_id = outcome.code, job.fields["request_id"]
+        self.counters.add_failure(code, seconds)
+        # A flood of refusals must not become a flood of log lines.
+        emit = log.debug if code in (Code.OVERLOADED, Code.CANCELLED) else log.info
+        emit("request_failed", model=self._name, request_id=request_id, code=code, reason=outcome)

@@ -7,9 +7,10 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Buffer, Fields
+from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.link import OpenFile
 from gerund.wire.messages import optional, optional_list, required
+from gerund_daemon.serving.budget import Claim
 from gerund_daemon.system.settings import Limits, over_limit
 
 # A result and its payload, or why there is none.
@@ -36,11 +37,17 @@ class Job:
     files: Sequence[OpenFile]
     # Bytes of input, inline or shared.
     size: int
+    # Holds those bytes until the job ends.
+    claim: Claim
     timeout: float
     # Called once. None afterwards, though the worker may still be running the job.
     reply: Callable[[Outcome], None] | None
+    # Gets each item that the worker sends before its answer. Raising GerundError ends the job.
+    on_item: Callable[[Frame], None] | None = None
     arrived: float = 0.0
     started: float = 0.0
+    # How many inferences it counts as.
+    rows: int = 1
     # Set while a deployment has the job.
     abort: "Callable[[Job, GerundError], None] | None" = field(default=None, repr=False)
 
@@ -74,6 +81,7 @@ def read_job(
     session: int,
     default_id: str,
     limits: Limits,
+    claim: Claim,
     reply: Callable[[Outcome], None],
 ) -> Job:
     """Check an `infer` request as far as the daemon relies on it. The worker checks the rest."""
@@ -91,7 +99,7 @@ def read_job(
     fields: Fields = {"op": "infer", "session": session, "request_id": default_id, "inputs": inputs}
     if not _OPTIONAL.keys().isdisjoint(request):
         fields.update(_optional_fields(request))
-    return Job(fields, buffers, files, size, fields.get("timeout", math.inf), reply)
+    return Job(fields, buffers, files, size, claim, fields.get("timeout", math.inf), reply)
 
 
 def _optional_fields(request: Fields) -> Fields:

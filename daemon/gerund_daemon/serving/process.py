@@ -31,10 +31,16 @@ class Worker:
     def run(self, batch: Sequence[Job], now: float) -> bool:
         """Whether the batch went out, which it does not to a worker that has died."""
         self._owe(len(batch), now)
+        self._channel.count_unsent(False)
         for job in batch:
             fields = job.fields if job is batch[-1] else job.fields | {"more": True}
             self._channel.send(fields, job.buffers, job.files)
         return not self._channel.broken
+
+    def abandon(self) -> None:
+        """The batch's jobs have all ended, and given up their claims."""
+        self._channel.count_unsent(True)
+        self.tell("abandon", {})
 
     def tell(self, op: str, fields: Fields) -> None:
         self._channel.send({**fields, "op": op})
@@ -66,6 +72,9 @@ class Worker:
             for frame in frames:
                 if "event" in frame.header:
                     await self._off_the_clock(event(frame), frame.header["event"])
+                    continue
+                if "item" in frame.header:
+                    answered(frame)
                     continue
                 self._owed -= 1
                 if self._owed:

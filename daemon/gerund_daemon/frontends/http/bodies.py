@@ -3,131 +3,82 @@
 import zlib
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Self
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable
 
-from gerund.errors import Code, GerundError
-from gerund_daemon.frontends.http.messages import HEADER_LENGTH, HttpError, invalid
-from gerund_daemon.serving.budget import Budget
+from gerund.errors import Code
+from gerund_daemon.frontends.http.messages import HEADER_LENGTH, HttpError
+from gerund_daemon.frontends.http.reading import RequestReader
+from gerund_daemon.frontends.inference_protocol.requests import invalid
+from gerund_daemon.serving.budget import Claim
 from gerund_daemon.system.settings import Limits, over_limit
 
 _STEP_BYTES = 256 * 1024
-# A client that sends more slowly than this, once `io_timeout` is used up, is timed out.
-_SLOWEST_BYTES_PER_SECOND = 64 * 1024
 # Parsed JSON takes about this many times the memory of its text.
 _JSON_GROWTH = 8
 _ANY_HEADER = zlib.MAX_WBITS + 32
 
 
 class Body:
-    """Counts against the daemon's budget as it arrives, until the context ends."""
+    """Making one refuses what its headers show to be too large. It is claimed as it arrives."""
 
-    def __init__(self, receive: ASGIReceiveCallable, limits: Limits, budget: Budget) -> None:
-        self.data = bytearray()
-        self.complete = False
-        self.disconnected = False
-        self._receive = receive
+    def __init__(self, headers: Mapping[str, str], limits: Limits, claim: Claim) -> None:
+        self._data = bytearray()
         self._limits = limits
-        self._budget = budget
-        self._held = 0
-        self._patience = limits.io_timeout
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._budget.held -= self._held
-
-    async def read(self, headers: Mapping[str, str]) -> int:
-        """Fill `data`, and return how many of its first bytes are JSON."""
-        json_length = _length(headers, HEADER_LENGTH)
-        self._check(json_length or 0, ["max_json_bytes"])
-        keys = ["max_frame_bytes"] + ["max_json_bytes"] * (json_length is None)
+        self._claim = claim
+        self._json_length = _length(headers, HEADER_LENGTH)
+        self._inflater = _inflater(headers)
         declared = _length(headers, "content-length") or 0
-        self._check(declared, keys)
-        self._budget.check(declared)
+        self._check(declared)
+        claim.check(declared)
 
-        inflater = _inflater(headers)
-        while not self.complete:
-            chunk = await self._next_chunk_in_time()
-            if inflater:
-                await self._inflate(inflater, chunk, keys)
+    async def read(self, reader: RequestReader) -> tuple[memoryview, memoryview]:
+        """The JSON, and the raw bytes that follow it."""
+        while piece := await reader.piece():
+            if self._inflater:
+                await self._inflate(self._inflater, piece)
             else:
-                self._append(chunk, keys)
-        if self.disconnected:
-            raise GerundError(Code.CANCELLED, "the client left")
-        if inflater and not inflater.eof:
+                self._append(piece)
+        if self._inflater and not self._inflater.eof:
             raise invalid("the compressed body is cut short")
+        data = memoryview(self._data)
+        json_length = len(data) if self._json_length is None else self._json_length
+        if json_length > len(data):
+            raise invalid(f"{HEADER_LENGTH} is {json_length}, but the body has {len(data)} bytes")
+        self._claim.grow(_JSON_GROWTH * json_length)
+        return data[:json_length], data[json_length:]
 
-        json_length = len(self.data) if json_length is None else json_length
-        if json_length > len(self.data):
-            raise invalid(
-                f"{HEADER_LENGTH} is {json_length}, but the body has {len(self.data)} bytes"
-            )
-        self._hold(_JSON_GROWTH * json_length)
-        return json_length
-
-    def hold_answer(self, size: int) -> None:
-        """Count the answer too, while it is sent. It exists already, so it is never refused."""
-        self._held += size
-        self._budget.held += size
-
-    async def next_chunk(self) -> bytes:
-        message = await self._receive()
-        if message["type"] != "http.request":
-            self.complete = self.disconnected = True
-            return b""
-        self.complete = not message["more_body"]
-        return message["body"]
-
-    async def _next_chunk_in_time(self) -> bytes:
-        """Waiting uses patience up, and bytes earn it back."""
-        timeout, deadline = self._limits.io_timeout, trio.current_time() + self._patience
-        with trio.move_on_at(deadline):
-            chunk = await self.next_chunk()
-            earned = len(chunk) / _SLOWEST_BYTES_PER_SECOND
-            self._patience = min(deadline - trio.current_time() + earned, timeout)
-            return chunk
-        message = f"the body came too slowly; io_timeout is {timeout:g} s"
-        raise HttpError(HTTPStatus.REQUEST_TIMEOUT, Code.DEADLINE_EXCEEDED, message)
-
-    async def _inflate(self, inflater: "zlib._Decompress", chunk: bytes, keys: list[str]) -> None:
+    async def _inflate(self, inflater: "zlib._Decompress", piece: bytes) -> None:
         """In steps, so that a small body that unpacks to a huge one is stopped early."""
         try:
-            while not inflater.eof and (step := inflater.decompress(chunk, _STEP_BYTES)):
-                self._append(step, keys)
-                chunk = inflater.unconsumed_tail
+            while not inflater.eof and (step := inflater.decompress(piece, _STEP_BYTES)):
+                self._append(step)
+                piece = inflater.unconsumed_tail
                 await trio.lowlevel.checkpoint()
         except zlib.error as error:
             raise invalid(f"the compressed body is damaged: {error}") from None
-        if inflater.unused_data or (inflater.eof and chunk):
+        if inflater.unused_data or (inflater.eof and piece):
             raise invalid("bytes follow the end of the compressed body")
 
-    def _append(self, chunk: bytes, keys: list[str]) -> None:
-        self._check(len(self.data) + len(chunk), keys)
-        self._hold(len(chunk))
-        self.data += chunk
+    def _append(self, piece: bytes) -> None:
+        self._check(len(self._data) + len(piece))
+        self._claim.grow(len(piece))
+        self._data += piece
 
-    def _check(self, size: int, keys: list[str]) -> None:
-        for key in keys:
-            if size > getattr(self._limits, key):
-                raise over_limit("the request's bytes number at least", size, self._limits, key)
-
-    def _hold(self, size: int) -> None:
-        self._budget.held -= self._held
-        try:
-            # As a whole, to tell a request that can never fit from a busy daemon.
-            self._budget.check(self._held + size)
-            self._held += size
-        finally:
-            self._budget.held += self._held
+    def _check(self, size: int) -> None:
+        limits = self._limits
+        json_size = size if self._json_length is None else self._json_length
+        if size > limits.max_frame_bytes:
+            raise over_limit("the request's bytes number at least", size, limits, "max_frame_bytes")
+        if json_size > limits.max_json_bytes:
+            raise over_limit(
+                "the JSON's bytes number at least", json_size, limits, "max_json_bytes"
+            )
 
 
 def _length(headers: Mapping[str, str], name: str) -> int | None:
     text = headers.get(name)
-    if text is not None and not (text.isdecimal() and len(text) < 20):
+    if text is not None and not (text.isdecimal() and len(text) <= 20):
         raise invalid(f"{name} must be a number of bytes, not {text!r:.40}")
     return None if text is None else int(text)
 

@@ -1,30 +1,33 @@
 """Inference requests and responses, with Triton's binary-tensor extension."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from gerund.errors import Code, GerundError
+import trio
+
 from gerund.graph.dtypes import Array
-from gerund.wire.codec import Fields
+from gerund.wire.codec import Buffer, Fields
 from gerund.wire.messages import optional, optional_list, required
 from gerund.wire.models import Outputs
-from gerund_daemon.frontends.http.messages import (
-    HEADER_LENGTH,
-    Bytes,
-    Request,
-    Response,
+from gerund_daemon.frontends.http.json_bodies import read_json
+from gerund_daemon.frontends.http.messages import HEADER_LENGTH, JSON, Pieces, Request, Response
+from gerund_daemon.frontends.http.tensors import VALUES_PER_STEP, json_values, read_tensor
+from gerund_daemon.frontends.inference_protocol.datatypes import output_datatype, to_raw
+from gerund_daemon.frontends.inference_protocol.requests import (
+    VERSION,
+    check_parameters,
     invalid,
-    parse_object,
+    timeout_of,
 )
-from gerund_daemon.frontends.http.tensors import describe_tensor, json_values, read_tensor
-from gerund_daemon.system.settings import Limits, over_limit
-
-# Triton's other extensions. Ignoring one of these would give an answer to another question.
-_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
+from gerund_daemon.models.gateway import Gateway
+from gerund_daemon.serving.budget import Claim
+from gerund_daemon.system.settings import Limits
 
 
-@dataclass(frozen=True, slots=True)
-class InferRequest:
+@dataclass(slots=True)
+class _Asked:
     id: str | None
     inputs: dict[str, Array]
     # Whether each output that was asked for goes back as bytes. Empty asks for all.
@@ -36,14 +39,27 @@ class InferRequest:
         return self.outputs.get(output, self.binary_by_default)
 
 
-def read_request(request: Request, limits: Limits) -> InferRequest:
-    fields = parse_object(request.json)
+async def infer(gateway: Gateway, request: Request) -> Response:
+    # An unknown model is refused before its body is parsed.
+    gateway.manager.deployment(request.model)
+    asked = await read_json(request, partial(_read, request, gateway.manager.settings.limits))
+    # From here the claim counts the inputs, and then the outputs, so nothing else may stay.
+    request.drop_body()
+    outputs = await gateway.infer(
+        request.model,
+        asked.inputs,
+        request.claim,
+        outputs=list(asked.outputs) or None,
+        timeout=asked.timeout,
+        request_id=asked.id,
+    )
+    asked.inputs.clear()
+    return await _respond(request.model, asked, outputs, request.claim)
+
+
+def _read(request: Request, limits: Limits, fields: Fields) -> _Asked:
     parameters = _parameters(fields)
     binary_by_default = bool(optional(parameters, "binary_data_output", bool))
-    microseconds = optional(parameters, "timeout", int) or 0
-    if not 0 <= microseconds < 2**63:
-        raise invalid("'timeout' must be a number of microseconds")
-
     entries = optional_list(fields, "inputs", dict)
     if entries is None:
         raise invalid("the request has no 'inputs'")
@@ -53,51 +69,80 @@ def read_request(request: Request, limits: Limits) -> InferRequest:
         name = _text(required(entry, "name", str))
         if name in inputs:
             raise invalid(f"input {name!r} is given twice")
-        _parameters(entry)
-        inputs[name], taken = read_tensor(name, entry, binary, limits)
-        binary = binary[taken:]
+        raw_size = optional(_parameters(entry), "binary_data_size", int)
+        inputs[name] = read_tensor(name, entry, raw_size, binary, limits)
+        binary = binary[raw_size or 0 :]
     if binary:
         raise invalid(f"the body ends in {len(binary)} bytes that belong to no input")
 
     outputs = {}
     for entry in optional_list(fields, "outputs", dict) or ():
         choice = optional(_parameters(entry), "binary_data", bool)
-        outputs[_text(required(entry, "name", str))] = (
-            binary_by_default if choice is None else choice
-        )
+        name = _text(required(entry, "name", str))
+        outputs[name] = binary_by_default if choice is None else choice
     request_id = optional(fields, "id", str) or request.headers.get("x-request-id")
-    timeout = microseconds / 1e6 or None
-    return InferRequest(
-        request_id and _text(request_id), inputs, outputs, binary_by_default, timeout
-    )
+    request_id = request_id and _text(request_id)
+    return _Asked(request_id, inputs, outputs, binary_by_default, timeout_of(parameters))
 
 
-def write_response(head: Fields, asked: InferRequest, outputs: Outputs, limits: Limits) -> Response:
-    head = {**head, "id": outputs.request_id}
+async def _respond(model: str, asked: _Asked, outputs: Outputs, claim: Claim) -> Response:
+    """Text takes several times a tensor's memory, so a long one is made as it leaves."""
+    head: Fields = {"model_name": model, "model_version": VERSION, "id": outputs.request_id}
     if outputs.tripped:
         head["parameters"] = {"guard_tripped": True}
-    text: list[Bytes] = [_left_open(head, "outputs")]
-    raw: list[Bytes] = []
-    size = 0
-    for position, (name, array) in enumerate(outputs.items()):
-        entry = describe_tensor(name, array)
-        text.append(b"," * bool(position))
+    entries: list[tuple[Fields, Array | None]] = []
+    raw: list[Buffer] = []
+    values = 0
+    for name, array in outputs.items():
+        entry = {"name": name, "datatype": output_datatype(name, array), "shape": array.shape}
         if asked.is_binary(name):
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-            text.append(json.dumps(entry).encode())
-            raw.append(array.reshape(-1).view("B").data)
-            continue
-        text.append(_left_open(entry, "data"))
-        for piece in json_values(array):
-            text.append(piece)
-            if (size := size + len(piece)) > limits.max_frame_bytes:
-                raise over_limit("the JSON answer's bytes pass", size, limits, "max_frame_bytes")
-        text.append(b"]}")
-    text.append(b"]}")
+            raw.append(to_raw(array))
+            entries.append((entry | {"parameters": {"binary_data_size": len(raw[-1])}}, None))
+        else:
+            values += array.size
+            entries.append((entry, array))
+
+    if len(raw) == len(entries):
+        text = [json.dumps(head | {"outputs": [entry for entry, _ in entries]}).encode()]
+    elif values <= VALUES_PER_STEP:
+        text = list(_json_pieces(head, entries))
+    elif raw:
+        # The text's length goes in a header, so all of it must exist first.
+        text = await _claimed(_json_pieces(head, entries), claim)
+    else:
+        return Response(headers={"content-type": JSON}, stream=_stream(_json_pieces(head, entries)))
     if not raw:
-        return Response(text, {"content-type": "application/json"})
+        return Response(text, {"content-type": JSON})
     headers = {"content-type": "application/octet-stream", HEADER_LENGTH: str(sum(map(len, text)))}
-    return Response(text + raw, headers)
+    return Response([*text, *raw], headers)
+
+
+def _json_pieces(head: Fields, entries: list[tuple[Fields, Array | None]]) -> Iterator[bytes]:
+    """Each entry that has an array gets it as its `data`."""
+    yield _left_open(head, "outputs")
+    for position, (entry, array) in enumerate(entries):
+        comma = b"," if position else b""
+        if array is None:
+            yield comma + json.dumps(entry).encode()
+        else:
+            yield comma + _left_open(entry, "data")
+            yield from json_values(array)
+            yield b"]}"
+    yield b"]}"
+
+
+async def _stream(pieces: Iterator[bytes]) -> Pieces:
+    for piece in pieces:
+        yield piece
+
+
+async def _claimed(pieces: Iterator[bytes], claim: Claim) -> list[bytes]:
+    text = []
+    for piece in pieces:
+        claim.grow(len(piece))
+        text.append(piece)
+        await trio.lowlevel.checkpoint()
+    return text
 
 
 def _left_open(fields: Fields, key: str) -> bytes:
@@ -106,11 +151,10 @@ def _left_open(fields: Fields, key: str) -> bytes:
 
 
 def _parameters(fields: Fields) -> Fields:
-    parameters: Fields = optional(fields, "parameters", dict) or {}
-    for key in _UNSUPPORTED:
-        if parameters.get(key):
-            raise GerundError(Code.UNSUPPORTED, f"the parameter {key!r} is not supported")
-    return parameters
+    parameters: Fields | None = optional(fields, "parameters", dict)
+    if parameters:
+        check_parameters(parameters)
+    return parameters or {}
 
 
 def _text(text: str) -> str:

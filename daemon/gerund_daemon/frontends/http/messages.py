@@ -1,23 +1,22 @@
 """HTTP requests and responses, apart from how they travel."""
 
 import json
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
-
-import trio
+from typing import TypeAlias
 
 from gerund.errors import Code, GerundError
+from gerund.wire.codec import Buffer
+from gerund_daemon.frontends.inference_protocol.tokens import Unauthenticated
+from gerund_daemon.serving.budget import Claim
 
-Bytes: TypeAlias = bytes | bytearray | memoryview
-Result = TypeVar("Result")
+Pieces: TypeAlias = AsyncGenerator[Buffer, None]
 
 HEADER_LENGTH = "inference-header-content-length"
-# Less JSON than this is handled faster than a thread can be woken.
-LIGHT_JSON_BYTES = 16 * 1024
+JSON = "application/json"
+EVENT_STREAM = "text/event-stream"
 
 _STATUS = MappingProxyType(
     {
@@ -46,7 +45,7 @@ class HttpError(GerundError):
         self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Request:
     # The model that the path names, if any.
     model: str
@@ -55,13 +54,21 @@ class Request:
     # The two parts of the decompressed body.
     json: memoryview
     binary: memoryview
+    # Holds the body's bytes now, and the answer's until it has left.
+    claim: Claim
+
+    def drop_body(self) -> None:
+        self.json = self.binary = memoryview(b"")
 
 
 @dataclass(slots=True)
 class Response:
-    parts: Sequence[Bytes] = ()
+    parts: Sequence[Buffer] = ()
     headers: dict[str, str] = field(default_factory=dict)
     status: HTTPStatus = HTTPStatus.OK
+    # In place of `parts`: a body that is made as it leaves. It is cancelled or closed when the
+    # client goes. An error before its first piece gets a status; a later one cuts the connection.
+    stream: Pieces | None = None
 
     @property
     def size(self) -> int:
@@ -69,7 +76,7 @@ class Response:
 
 
 def json_response(data: object, status: HTTPStatus = HTTPStatus.OK) -> Response:
-    return Response([json.dumps(data).encode()], {"content-type": "application/json"}, status)
+    return Response([json.dumps(data).encode()], {"content-type": JSON}, status)
 
 
 def error_response(error: GerundError) -> Response:
@@ -80,47 +87,9 @@ def error_response(error: GerundError) -> Response:
     if isinstance(error, HttpError):
         response.status = error.status
         response.headers |= error.headers
+    elif isinstance(error, Unauthenticated):
+        response.status = HTTPStatus.UNAUTHORIZED
+        response.headers["www-authenticate"] = "Bearer"
     if error.retryable:
         response.headers["retry-after"] = "1"
     return response
-
-
-def invalid(message: str) -> GerundError:
-    return GerundError(Code.INVALID_ARGUMENT, message)
-
-
-def parse_object(text: Bytes) -> dict[str, Any]:
-    try:
-        # The parser keeps the interpreter lock except inside Python callbacks, so without
-        # these a large body would stall the event loop even from another thread.
-        data = json.loads(
-            bytes(text),
-            parse_int=lambda digits: int(digits),
-            parse_float=lambda digits: float(digits),
-            object_hook=lambda members: members,
-        )
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"the request is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise invalid("the request must be a JSON object")
-    return data
-
-
-async def off_loop_if(heavy: bool, work: Callable[..., Result], *arguments: Any) -> Result:
-    return await trio.to_thread.run_sync(work, *arguments) if heavy else work(*arguments)
-
-
-async def compress(response: Response, accepted: str) -> None:
-    """Encode the body as the `Accept-Encoding` header allows, if that is worth a thread."""
-    offers = [offer.replace(" ", "").partition(";q=") for offer in accepted.lower().split(",")]
-    names = [name for name, _, weight in offers if not weight or weight.strip("0.")]
-    encoding = next((name for name in ("gzip", "deflate") if name in names), None)
-    if encoding is None or response.size < 1024:
-        return
-
-    def deflate() -> list[Bytes]:
-        stream = zlib.compressobj(1, wbits=zlib.MAX_WBITS + (16 if encoding == "gzip" else 0))
-        return [*map(stream.compress, response.parts), stream.flush()]
-
-    response.parts = await trio.to_thread.run_sync(deflate)
-    response.headers |= {"content-encoding": encoding, "vary": "accept-encoding"}

@@ -27,6 +27,10 @@ class Call:
         self._channel = channel
         self._arrivals, self.chunks = trio.open_memory_channel[Buffer](CHUNKS_AHEAD)
 
+    @property
+    def reader(self) -> Fields:
+        return {"uid": self.peer.uid, "pid": self.peer.pid}
+
     async def send(self, item: Fields, buffers: Sequence[Buffer] = ()) -> None:
         """Stream an item, and wait until the socket has taken all of it."""
         self._channel.send({"id": self.fields["id"], "item": item}, buffers)

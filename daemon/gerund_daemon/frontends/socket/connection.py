@@ -12,7 +12,7 @@ from gerund.errors import Code, GerundError
 from gerund.wire.codec import Decoder, Frame
 from gerund.wire.messages import PROTOCOL, check_protocol, failure, required
 from gerund_daemon.frontends.socket.calls import Call, Operation
-from gerund_daemon.models.manager import ModelManager
+from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.serving.channel import Channel
 from gerund_daemon.serving.jobs import Job, Outcome, read_job
 from gerund_daemon.system.access import Peer
@@ -27,15 +27,16 @@ class Connection:
         self,
         sock: socket.socket,
         peer: Peer,
-        session: int,
-        manager: ModelManager,
+        gateway: Gateway,
         operations: Mapping[str, Operation],
     ) -> None:
+        manager = gateway.manager
         limits = manager.settings.limits
         decoder = Decoder(limits.max_header_bytes, limits.max_nesting, self._admit)
-        self.channel = Channel(sock, manager.budget, decoder, limits.io_timeout)
+        self._channel = Channel(sock, manager.budget, decoder, limits.io_timeout)
         self._peer = peer
-        self._session = session
+        self._session = gateway.new_session()
+        self._gateway = gateway
         self._manager = manager
         self._operations = operations
         self._open: dict[int, Job | Call] = {}
@@ -48,12 +49,12 @@ class Connection:
         """Until the client leaves or breaks the protocol. Its calls end with it."""
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.channel.write_backlog)
+                nursery.start_soon(self._channel.write_backlog)
                 await self._read(nursery)
                 self._cancel_open()
                 nursery.cancel_scope.cancel()
         finally:
-            self.channel.close()
+            self._channel.close()
             self._cancel_open()
             if self._workers_hold_state:
                 self._manager.end_session(self._session)
@@ -72,18 +73,18 @@ class Connection:
                 raise GerundError(Code.DEADLINE_EXCEEDED, "no hello came within io_timeout")
             while True:
                 await self._read_some(nursery)
-                if self.channel.unsent_frames > limits.max_calls_per_connection:
-                    await self.channel.flushed()
+                if self._channel.unsent_frames > limits.max_calls_per_connection:
+                    await self._channel.flushed()
         except OSError:
             return
         except GerundError as error:
             log.info("connection_refused", pid=self._peer.pid, code=error.code, reason=error)
-            self.channel.send(failure(None, error))
+            self._channel.send(failure(None, error))
         except Exception as error:
-            self.channel.send(failure(None, internal_error(error)))
+            self._channel.send(failure(None, internal_error(error)))
 
     async def _read_some(self, nursery: trio.Nursery) -> None:
-        for frame in await self.channel.receive():
+        for frame in await self._channel.receive():
             call_id, op = frame.header.get("id"), frame.header.get("op")
             if type(call_id) is not int or type(op) is not str:
                 raise GerundError(Code.PROTOCOL_ERROR, "a request needs an integer id and an op")
@@ -97,7 +98,7 @@ class Connection:
                 try:
                     self._start(call_id, op, frame, nursery)
                 except GerundError as error:
-                    self.channel.send(failure(call_id, error))
+                    self._channel.send(failure(call_id, error))
 
     def _admit(self, size: int) -> None:
         settings = self._manager.settings
@@ -113,7 +114,7 @@ class Connection:
         check_protocol(frame.header, theirs="client", ours=f"daemon (Gerund {version})")
         self._greeted = True
         result = {"protocol": PROTOCOL, "version": version, "limits": asdict(limits)}
-        self.channel.send({"id": call_id, "result": result})
+        self._channel.send({"id": call_id, "result": result})
 
     def _continue(self, call_id: int, op: str, frame: Frame) -> None:
         """A call that is not open has just ended, which the client cannot have known."""
@@ -137,7 +138,9 @@ class Connection:
             settings.access.check(self._peer, op, admin=operation.admin)
             # Twice the room, so that inference cannot crowd out `status` and `unload`.
             self._check_room(2 * settings.limits.max_calls_per_connection)
-            self._open[call_id] = call = Call(frame.header, self._peer, self._session, self.channel)
+            self._open[call_id] = call = Call(
+                frame.header, self._peer, self._session, self._channel
+            )
             nursery.start_soon(self._handle, call_id, operation, call)
         else:
             raise GerundError(
@@ -160,26 +163,36 @@ class Connection:
             session=self._session,
             default_id=f"{self._session:x}-{self._requests}",
             limits=self._manager.settings.limits,
+            claim=self._gateway.claim(),
             reply=partial(self._reply, call_id),
         )
-        deployment = self._manager.deployment(name, job.fields.get("kept"))
-        self._open[call_id] = job
+        job.on_item = partial(self._send_item, call_id)
         if frame.files or "keep" in job.fields:
             self._workers_hold_state = True
-        deployment.submit(job)
+        self._open[call_id] = job
+        try:
+            self._gateway.submit(name, job)
+        except GerundError:
+            del self._open[call_id]
+            raise
+
+    def _send_item(self, call_id: int, frame: Frame) -> None:
+        if self._channel.unsent_frames:
+            self._manager.budget.check(len(frame.payload) + 1)
+        self._channel.send({"id": call_id, "item": frame.header["item"]}, (frame.payload,))
 
     def _reply(self, call_id: int, outcome: Outcome) -> None:
         del self._open[call_id]
         if isinstance(outcome, GerundError):
-            self.channel.send(failure(call_id, outcome))
+            self._channel.send(failure(call_id, outcome))
             return
         result, payload = outcome
         budget = self._manager.budget
-        if self.channel.unsent_frames and budget.held + len(payload) > budget.limit:
+        if self._channel.unsent_frames and budget.held + len(payload) > budget.limit:
             message = "unread replies have used up max_held_bytes; read them and try again"
-            self.channel.send(failure(call_id, GerundError(Code.OVERLOADED, message)))
+            self._channel.send(failure(call_id, GerundError(Code.OVERLOADED, message)))
             return
-        self.channel.send({"id": call_id, "result": result}, (payload,))
+        self._channel.send({"id": call_id, "result": result}, (payload,))
         if self._log_requests:
             times = {key: result[key] for key in ("queue_time", "compute_time")}
             log.debug("request_served", request_id=result["request_id"], **times)
@@ -198,4 +211,4 @@ class Connection:
             call.error = internal_error(error)
         finally:
             del self._open[call_id]
-        self.channel.send(reply or failure(call_id, call.error))
+        self._channel.send(reply or failure(call_id, call.error))

@@ -1,67 +1,50 @@
 """Accepts connections, and answers `status`."""
 
-import itertools
 import os
-import secrets
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 
-import structlog
 import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
 from gerund.wire.link import Link
 from gerund.wire.messages import PROTOCOL, failure
+from gerund_daemon.frontends.accepting import accept_forever
 from gerund_daemon.frontends.socket.calls import Call, Operation
 from gerund_daemon.frontends.socket.connection import Connection
-from gerund_daemon.models.manager import ModelManager
+from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.system.access import Peer
 from gerund_daemon.system.logs import internal_error
 
 # Past max_connections an operator can still get in, to look and to unload.
 _SPARE_FOR_ADMINS = 8
 
-log = structlog.get_logger()
-
 
 class Server:
     def __init__(
-        self, listener: socket.socket, manager: ModelManager, operations: Mapping[str, Operation]
+        self, listener: socket.socket, gateway: Gateway, operations: Mapping[str, Operation]
     ) -> None:
         self._listener = listener
-        self._manager = manager
+        self._gateway = gateway
+        self._manager = gateway.manager
         self._operations = {**operations, "status": Operation(self._status, admin=False)}
         self._connections: set[Connection] = set()
-        # From a random start, so that request ids differ across restarts.
-        self._sessions = itertools.count(1 + secrets.randbits(40))
         self._started = trio.current_time()
         self._accepting = trio.CancelScope()
 
     async def serve(self) -> None:
         async with trio.open_nursery() as nursery:
             with self._accepting:
-                while True:
-                    await trio.lowlevel.wait_readable(self._listener)
-                    try:
-                        self._accept(nursery)
-                    except (BlockingIOError, ConnectionError):
-                        continue
-                    except OSError as error:
-                        log.error("accept_failed", reason=error)
-                        await trio.sleep(0.5)
+                await accept_forever(self._listener, partial(self._accepted, nursery))
 
     def stop_accepting(self) -> None:
         self._accepting.cancel()
 
-    async def flush(self) -> None:
-        for connection in list(self._connections):
-            await connection.channel.flushed()
-
-    def _accept(self, nursery: trio.Nursery) -> None:
-        sock, _ = self._listener.accept()
+    def _accepted(self, nursery: trio.Nursery, sock: socket.socket) -> None:
         peer, settings = Peer.of(sock), self._manager.settings
         limit = settings.limits.max_connections
         if len(self._connections) >= limit + _SPARE_FOR_ADMINS * settings.access.is_admin(peer):
@@ -69,7 +52,7 @@ class Server:
             with sock, suppress(OSError):
                 Link(sock).send(failure(None, error))
             return
-        connection = Connection(sock, peer, next(self._sessions), self._manager, self._operations)
+        connection = Connection(sock, peer, self._gateway, self._operations)
         self._connections.add(connection)
         nursery.start_soon(self._serve_one, connection)
 

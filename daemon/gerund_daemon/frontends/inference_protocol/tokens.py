@@ -2,11 +2,13 @@
 
 import hashlib
 import hmac
-from http import HTTPStatus
 
 from gerund.errors import Code, GerundError
-from gerund_daemon.frontends.http.messages import HttpError
 from gerund_daemon.system.settings import Http
+
+
+class Unauthenticated(GerundError):
+    """No token or a wrong one, as opposed to a token that may not do this."""
 
 
 def check_token(authorization: str, settings: Http, *, loopback: bool, admin: bool) -> None:
@@ -14,16 +16,14 @@ def check_token(authorization: str, settings: Http, *, loopback: bool, admin: bo
     if loopback and not admin and settings.infer_token is None:
         return
     if admin and settings.token is None:
-        message = "load and unload over HTTP need a token, and http.token_file is not set"
+        message = "load and unload over the network need a token, and http.token_file is not set"
         raise GerundError(Code.PERMISSION_DENIED, message)
     scheme, _, offered = authorization.partition(" ")
     offered = offered.strip() if scheme.lower() == "bearer" else ""
     is_admin, may_infer = _same(offered, settings.token), _same(offered, settings.infer_token)
     if not (is_admin or may_infer):
         message = "the token is wrong" if offered else "send 'Authorization: Bearer TOKEN'"
-        raise HttpError(
-            HTTPStatus.UNAUTHORIZED, Code.PERMISSION_DENIED, message, www_authenticate="Bearer"
-        )
+        raise Unauthenticated(Code.PERMISSION_DENIED, message)
     if admin and not is_admin:
         raise GerundError(Code.PERMISSION_DENIED, "this token may not load or unload models")
 

@@ -1,0 +1,1 @@
+"""What the Open Inference Protocol means, for the fronts that carry it."""
