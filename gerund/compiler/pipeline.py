@@ -62,6 +62,15 @@ def compile_model(
     return CompiledModel(graph, imported, optimisation, planned)
 
 
+def optimised(imported: Graph) -> Graph:
+    """A copy of a checked and typed graph, after all the passes."""
+    graph = imported.copy()
+    for _ in run_passes(graph, PIPELINE):
+        pass
+    infer_types(graph)
+    return graph
+
+
 def _import(
     source: str | os.PathLike[str] | onnx.ModelProto | Graph,
     reference: bool,

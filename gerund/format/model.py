@@ -17,3 +17,5 @@ class CompiledModel:
     shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     # Identifies the content of the file that this was read from; empty if there was none.
     checksum: str = ""
+    # If loading has turned inputs with defaults into constants: the model that still has them.
+    original: "CompiledModel | None" = None

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gerund.errors import Code, GerundError
 from gerund.format.signatures import attribute_kind, find_signature
-from gerund.graph import Array, Dim, Graph, Node, Symbol, Value, format_shape
+from gerund.graph import Array, Graph, Node, Symbol, Value, format_shape
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import find_operator, infer_node
 from gerund.ops.core.control import is_control_flow
@@ -53,7 +53,7 @@ def check_inputs(graph: Graph) -> None:
         if (value.rank or 0) > _LARGEST_RANK:
             refuse_if(what, f"has more than {_LARGEST_RANK} dimensions")
         if default is not None and (
-            default.dtype != value.dtype or not _fits(value, default.shape, {})
+            default.dtype != value.dtype or not _fits(value, default.shape)
         ):
             given = f"{default.dtype}{format_shape(default.shape)}"
             refuse_if(what, f"is {value.dtype}{format_shape(value.shape)}, its default {given}")
@@ -62,23 +62,20 @@ def check_inputs(graph: Graph) -> None:
 def check_shape_set(graph: Graph, shapes: Mapping[str, Sequence[int]], code: Code) -> None:
     """Check one set of input shapes that is to be planned at load."""
     inputs = {value.name: value for value in graph.inputs}
-    named: dict[Dim, int] = {}
     for name, sizes in shapes.items():
         if name not in inputs:
             known = ", ".join(map(repr, inputs))
             raise GerundError(code, f"a shape is given for {name!r}, but the inputs are {known}")
-        if not all(0 <= size < 2**63 for size in sizes) or not _fits(inputs[name], sizes, named):
+        if not all(0 <= size < 2**63 for size in sizes) or not _fits(inputs[name], sizes):
             wanted = format_shape(inputs[name].shape)
-            bound = "".join(f", {dim} = {size}" for dim, size in named.items())
-            raise GerundError(code, f"input {name!r} is {wanted}{bound}; got {format_shape(sizes)}")
+            raise GerundError(code, f"input {name!r} is {wanted}; got {format_shape(sizes)}")
 
 
-def _fits(value: Value, sizes: Sequence[int], named: dict[Dim, int]) -> bool:
+def _fits(value: Value, sizes: Sequence[int]) -> bool:
     if value.shape is None:
         return True
     return len(sizes) == len(value.shape) and all(
-        size == (named.setdefault(dim, size) if isinstance(dim, Symbol) else dim)
-        for dim, size in zip(value.shape, sizes, strict=True)
+        isinstance(dim, Symbol) or size == dim for dim, size in zip(value.shape, sizes, strict=True)
     )
 
 

@@ -11,6 +11,7 @@ from gerund.drivers.collectives.transport import Transport
 from gerund.errors import Code, GerundError
 from gerund.format.model import CompiledModel
 from gerund.runtime.api import LoadOptions
+from gerund.runtime.assumptions import with_constant_weights
 from gerund.runtime.model import LoadedModel
 from gerund.runtime.state import Variables
 from gerund.wire.devices import parse_devices
@@ -32,6 +33,7 @@ def load_model(
 ) -> LoadedModel:
     """Under `mpiexec`, every rank must make this call for a list of `cpu` devices."""
     kind, count = parse_devices(options.device)
+    compiled = with_constant_weights(compiled)
     if count == 1:
         return LoadedModel(compiled, options, variables)
     variables = variables or Variables()

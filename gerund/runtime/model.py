@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,8 +19,10 @@ from gerund.lower.cut.rows import check_rows_independent
 from gerund.plan.segments import Segment
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate, LoadOptions, RunResult
+from gerund.runtime.assumptions import Assumptions
 from gerund.runtime.description import describe_nodes, describe_stages
 from gerund.runtime.device import Device
+from gerund.runtime.fallback import Fallback
 from gerund.runtime.probe import Probe
 from gerund.runtime.runner import GraphRunner, Place, Run
 from gerund.runtime.signature import (
@@ -49,13 +52,20 @@ class LoadedModel:
         self.compiled = compiled
         self.options = options or LoadOptions()
         self.variables = variables or Variables()
-        self.inputs, self.outputs = input_specs(compiled.graph), output_specs(compiled.graph)
+        original = compiled.original or compiled
+        self.inputs, self._request_check = input_specs(original.source), InputCheck(original.source)
+        self.outputs = output_specs(compiled.graph)
         self._lock = threading.Lock()
         self._closed = False
-        self.device = Device(self.options, group or Group(*connect_threads(1)))
+        group = group or Group(*connect_threads(1))
+        self.device = Device(self.options, group)
+        self._assumptions = Assumptions(compiled)
+        load = partial(LoadedModel, options=self.options, variables=self.variables, group=group)
+        self._fallback = Fallback(original, load)
         try:
             self._load()
         except BaseException:
+            self._fallback.close()
             self.device.close()
             raise
 
@@ -69,6 +79,8 @@ class LoadedModel:
         self.device.prepare(s for r in runners for s in r.stages if isinstance(s, Segment))
         fixed = all(is_static(value.shape) for value in graph.inputs)
         for shapes in [{}] if fixed else self.compiled.shapes:
+            if self._serving(shapes) is not self:
+                continue
             self._plan_ahead(shapes)
         declared = {n.attrs["variable"]: n.attrs["initial"] for r in runners for n in r.variables}
         self.variables.declare(declared)
@@ -92,6 +104,17 @@ class LoadedModel:
         `checkpoint` may raise to end the run before a pass of a subgraph, unless the model has
         variables, which that would leave half assigned.
         """
+        if not self._is_as_assumed(inputs):
+            with self._lock:
+                return self._serving(self._checked_shapes(inputs)).run(
+                    inputs,
+                    outputs=outputs,
+                    allocate=allocate,
+                    seed=seed,
+                    probe=probe,
+                    variables=variables,
+                    checkpoint=checkpoint,
+                )
         named = self.runner.graph.outputs
         arrays = self._input_check.bind(inputs)
         if outputs:
@@ -112,12 +135,37 @@ class LoadedModel:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
         return RunResult(results, seed, list(dict.fromkeys(tripped)) if tripped else [])
 
+    def _is_as_assumed(self, inputs: Mapping[str, Array]) -> bool:
+        if not self._assumptions:
+            return True
+        return not self._assumptions.departures({name: np.shape(x) for name, x in inputs.items()})
+
+    def serving(self, inputs: Mapping[str, Array]) -> "LoadedModel":
+        """This model or its fallback: the one whose graph runs such a request."""
+        if self._is_as_assumed(inputs):
+            return self
+        with self._lock:
+            return self._serving(self._checked_shapes(inputs))
+
+    def _checked_shapes(self, inputs: Mapping[str, Array]) -> dict[str, Sizes]:
+        return {name: array.shape for name, array in self._request_check.given(inputs).items()}
+
+    def _serving(self, shapes: Mapping[str, Sizes]) -> "LoadedModel":
+        self._check_open()
+        departures = self._assumptions.departures(shapes)
+        return self._fallback.model_for(departures, shapes) if departures else self
+
     def follow(self) -> None:
         """On a rank other than 0: do as rank 0 says, until it closes the model."""
 
     def check_batchable(self) -> None:
         """Raises unless axis 0 of every input and output is made of independent rows."""
         check_rows_independent(self.compiled.graph)
+
+    def can_batch(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether what `check_batchable` proved holds for requests like this one."""
+        # An input's default has rows for one request, not for each.
+        return len(inputs) == len(self.runner.graph.inputs) and self._is_as_assumed(inputs)
 
     def snapshot_variables(self) -> dict[str, Array]:
         """Copies of the variables that this model uses, for a replay."""
@@ -133,6 +181,7 @@ class LoadedModel:
             "guard": self.options.guard,
             "arena_bytes": self.device.arena_bytes,
             "plan_cache": self.plan_cache(),
+            "fallback": self._fallback.describe(),
             "kernels": describe_nodes(self.runner, self.device),
         }
 
@@ -143,7 +192,9 @@ class LoadedModel:
     def describe_plan(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """The plan for `shapes`, else the one used last, else that with every free size at 1."""
         with self._lock:
-            self._check_open()
+            given = {name: tuple(sizes) for name, sizes in (shapes or {}).items()}
+            if (serving := self._serving(given)) is not self:
+                return serving.describe_plan(shapes)
             if shapes or not len(self.device.plans):
                 self._plan_ahead(shapes or {})
             return describe_stages(self.runner, self.device)
@@ -177,6 +228,7 @@ class LoadedModel:
         """Wait for the run in progress and free the device. Safe to call twice."""
         with self._lock:
             self._closed = True
+            self._fallback.close()
             self.device.close()
 
     def __enter__(self) -> Self:

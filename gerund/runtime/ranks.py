@@ -108,7 +108,7 @@ class RankModel(LoadedModel):
         checkpoint: Callable[[], None] | None,
     ) -> RunResult:
         try:
-            arrays = self._input_check.bind(inputs)
+            inputs = self._request_check.given(inputs)
             check_names("output", outputs or (), self.runner.graph.outputs)
         except GerundError as error:
             self._group.tell(Message("run", {"refused": [error.code, error.message]}))
@@ -120,9 +120,7 @@ class RankModel(LoadedModel):
             "parts": joiner.names if joiner else [],
             "replay": variables is not None,
         }
-        sent = {
-            f"input {spec.name}": array for spec, array in zip(self.inputs, arrays, strict=True)
-        }
+        sent = {f"input {name}": array for name, array in inputs.items()}
         sent |= {f"variable {name}": array for name, array in (variables or {}).items()}
         self._group.tell(Message("run", fields, sent))
         settings = {"outputs": outputs, "allocate": allocate, "variables": variables}

@@ -33,6 +33,11 @@ class InputCheck:
         # Most requests have the shapes of the one before.
         self._accepted: list[Sizes] | None = None
 
+    def given(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        """As `bind`, but by name and without the defaults."""
+        pairs = zip(self._names, self.bind(given), strict=True)
+        return {name: array for name, array in pairs if name in given}
+
     def bind(self, given: Mapping[str, Array]) -> list[Array]:
         """The arrays in the graph's order, or an error that names the first wrong one."""
         if given.keys() != self._names:
@@ -72,8 +77,7 @@ def check_names(kind: str, names: Iterable[str], known: Collection[str]) -> None
 
 
 def check_shapes(graph: Graph, shapes: Iterable[Sizes]) -> None:
-    """Sizes that share a name must agree, as ONNX says and as the passes assume."""
-    named: dict[str, tuple[int, str]] = {}
+    """Ranks and fixed sizes must be as declared. A size's name demands nothing."""
     for value, shape in zip(graph.inputs, shapes, strict=True):
         if value.shape is None:
             continue
@@ -83,16 +87,9 @@ def check_shapes(graph: Graph, shapes: Iterable[Sizes]) -> None:
                 f"needs rank {len(value.shape)}: got rank {len(shape)}, {format_shape(shape)}",
             )
         for axis, (size, dim) in enumerate(zip(shape, value.shape, strict=True)):
-            wanted, why = dim, ""
-            if isinstance(dim, Symbol):
-                if (name := dim.name) is None:
-                    continue
-                wanted, first = named.setdefault(name, (size, value.name))
-                why = f", which is {name} in input {first!r}"
-            if size != wanted:
-                raise _refusal(
-                    value, f"needs size {wanted} on axis {axis}{why}: got {format_shape(shape)}"
-                )
+            if not isinstance(dim, Symbol) and size != dim:
+                problem = f"needs size {dim} on axis {axis}: got {format_shape(shape)}"
+                raise _refusal(value, problem)
 
 
 def _refusal(value: Value, problem: str) -> GerundError:

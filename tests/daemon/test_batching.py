@@ -82,5 +82,5 @@ def test_requests_do_not_share_out_the_rows_of_a_default_input(raw, client, gem)
     for call_id in (1, 2):
         raw.infer(call_id, "offset", {"x": np.ones((1, 1), np.float32)})
     # As each would alone: the default has two rows.
-    assert raw.error(1)[0] == raw.error(2)[0] == "invalid_argument"
+    assert raw.floats(1) == raw.floats(2) == [11, 21]
     client.unload("offset")

@@ -15,7 +15,7 @@ PAIR = "g (float[batch,3] a, float[batch,3] b) => (float[batch,3] y) { y = Add(a
         ({"a": floats(2, 3)}, "input 'b' (float32[batch, 3]) is missing; the request has 'a'"),
         ({"a": floats(3), "b": floats(2, 3)}, "'a' (float32[batch, 3]) needs rank 2: got rank 1"),
         ({"a": floats(2, 4), "b": floats(2, 3)}, "needs size 3 on axis 1: got [2, 4]"),
-        ({"a": floats(2, 3), "b": floats(1, 3)}, "which is batch in input 'a': got [1, 3]"),
+        ({"a": floats(2, 3), "b": floats(4, 3)}, "[2, 3] and [4, 3] do not broadcast"),
         ({"a": np.ones((2, 3)), "b": floats(2, 3)}, "has the wrong type: got float64"),
     ],
 )

@@ -43,6 +43,7 @@ class _Request:
 class Inference:
     def __init__(self, model: LoadedModel, debugger: Debugger, limits: Fields) -> None:
         self._debugger = debugger
+        self._can_batch = model.can_batch
         self._plan_cache = model.plan_cache
         self._max_tensor_bytes: int = limits["max_tensor_bytes"]
         self._input_names = [spec.name for spec in model.inputs]
@@ -86,8 +87,7 @@ class Inference:
         try:
             requests = [self._read(frame) for frame in batch]
             first, count = requests[0], len(requests)
-            if len(first.inputs) < len(self._input_names):
-                # An input's default has rows for one request, not for each.
+            if not self._can_batch(first.inputs):
                 return None
             started = time.perf_counter()
             inputs = {n: np.concatenate([r.inputs[n] for r in requests]) for n in first.inputs}

@@ -104,7 +104,9 @@ def explain(
     if variables is None:
         nodes = (node for runner in model.runner.family() for node in runner.variables)
         variables = {node.attrs["variable"]: node.attrs["initial"] for node in nodes}
-    return diagnose(Watchlist(model), Incident(inputs, result.seed, variables, result.tripped[0]))
+    watchlist = Watchlist(model)
+    watchlist.turn_to(inputs)
+    return diagnose(watchlist, Incident(inputs, result.seed, variables, result.tripped[0]))
 
 
 def _suspects(watchlist: Watchlist, incident: Incident) -> tuple[Scope, list[Node]]:

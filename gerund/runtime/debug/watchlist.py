@@ -1,5 +1,6 @@
 """Who watches a loaded model, and what."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from gerund.errors import Code, GerundError
@@ -8,7 +9,7 @@ from gerund.plan.tasks import KernelTask
 from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Demand, Watcher
 from gerund.runtime.debug.instrument import TappedPrograms
-from gerund.runtime.debug.matching import match
+from gerund.runtime.debug.matching import Match, match
 from gerund.runtime.debug.readout import Delivery, read_out
 from gerund.runtime.debug.scope import Scope
 from gerund.runtime.model import LoadedModel
@@ -42,13 +43,34 @@ class Watchlist:
 
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
-        self.scope = Scope.of_model(model.compiled.source, model.runner)
-        self.programs = TappedPrograms(model.device.driver)
+        # Of the model and of its fallback, once a request has run on that.
+        self._own = self._other = _scope_and_programs(model)
+        self.scope, self.programs = self._own
         self._watchers: dict[Hashable, Watcher] = {}
         self._groups: dict[tuple[Hashable, ...], Group] = {}
 
+    def turn_to(self, inputs: Mapping[str, Array]) -> None:
+        """Look from now on at the graph that runs this request: the model's or its fallback's."""
+        serving = self.model.serving(inputs)
+        if serving.runner is self.scope.runner:
+            return
+        if serving is not self.model and serving.runner is not self._other[0].runner:
+            self._other = _scope_and_programs(serving)
+        self.programs.clear()
+        self.scope, self.programs = self._own if serving is self.model else self._other
+        self._groups.clear()
+        for key, watcher in self._watchers.items():
+            matches = {}
+            # A selection may name a value that only the other graph can show.
+            with contextlib.suppress(GerundError):
+                matches = self._match(watcher.selection, strict=False)
+            self._watchers[key] = Watcher(watcher.selection, matches)
+
+    def _match(self, selection: Selection, *, strict: bool) -> dict[Scope, Match]:
+        return {} if selection.profile else match(self.scope, selection, strict=strict)
+
     def add(self, key: Hashable, selection: Selection, *, strict: bool = True) -> None:
-        matches = {} if selection.profile else match(self.scope, selection, strict=strict)
+        matches = self._match(selection, strict=strict)
         self.remove(key)
         self._watchers[key] = Watcher(selection, matches)
 
@@ -82,6 +104,10 @@ class Watchlist:
         return len(sites) + sum(task.name in scratch for task in buffers)
 
 
+def _scope_and_programs(model: LoadedModel) -> tuple[Scope, TappedPrograms]:
+    return Scope.of_model(model.compiled.source, model.runner), TappedPrograms(model.device.driver)
+
+
 def dump_run(
     model: LoadedModel,
     inputs: Mapping[str, Array],
@@ -91,6 +117,7 @@ def dump_run(
 ) -> Iterator[Record]:
     """Run the model once in this process. Hidden values are recomputed as they are asked for."""
     watchlist = Watchlist(model)
+    watchlist.turn_to(inputs)
     watchlist.add(None, selection)
     group = watchlist.group([None])
     captures: list[Capture] = []

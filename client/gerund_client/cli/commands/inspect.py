@@ -66,6 +66,7 @@ def main(
             "Cut": runtime.get("cut"),
             "Threads": runtime["threads"],
             "Guard": "on" if runtime["guard"] else "off",
+            "Fallback": _fallback_text(runtime.get("fallback")),
             "Batching": f"up to {rows} rows" if (rows := options.get("max_batch", 1)) > 1 else None,
         }
     )
@@ -75,6 +76,12 @@ def main(
     (show_nodes if nodes else show_operators)(app, runtime["kernels"])
     if plan:
         show_plan(app, found["plan"])
+
+
+def _fallback_text(allowed: dict[str, list[str]] | None) -> str | None:
+    kinds = {"sizes": "differ in", "weights": "supply"}
+    ways = [f"{kinds[kind]} {', '.join(names)}" for kind, names in (allowed or {}).items() if names]
+    return f"for requests that {' or '.join(ways)}" if ways else None
 
 
 def _is_file(model: str) -> bool:

@@ -47,7 +47,7 @@ class Debugger:
     ) -> RunResult:
         """A batch that goes wrong leaves no trace, since its requests are run again singly."""
         seed, variables = new_seed(), self._model.snapshot_variables()
-        step = self._subscribers.next_step(request_ids)
+        step = self._subscribers.next_step(inputs, request_ids)
         probe = step.recorder if step else None
         result = incident = None
         failure: GerundError | None = None

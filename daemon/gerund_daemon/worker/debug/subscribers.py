@@ -1,9 +1,10 @@
 """The worker's side of subscriptions: who is due in which step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gerund.errors import Code, GerundError
+from gerund.graph import Array
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Fields
 from gerund.wire.selection import Selection, Steps
@@ -46,12 +47,13 @@ class Subscribers:
             raise GerundError(Code.UNSUPPORTED, f"the worker has no op {op!r}")
         return {}
 
-    def next_step(self, request_ids: Sequence[str]) -> Step | None:
+    def next_step(self, inputs: Mapping[str, Array], request_ids: Sequence[str]) -> Step | None:
         if self._stranded:
             self._emit({"stranded": self._stranded}, ())
             self._stranded = {}
         if not self._subscribers:
             return None
+        self._watchlist.turn_to(inputs)
         attendance = {key: s.attendance() for key, s in self._subscribers.items()}
         return Step(self._watchlist, attendance, request_ids, self._emit)
 

@@ -123,6 +123,7 @@ class Triage:
 
         Without those, an overflow early in every run would hide a rare NaN later in one.
         """
+        self._watchlist.turn_to(incident.inputs)
         source = find_bad_source(self._watchlist.scope, incident)
         outputs, tripped = (result.outputs, tuple(result.tripped)) if result else ({}, ())
         look = None if source else (tripped, _look(incident.inputs, outputs))
