@@ -79,6 +79,28 @@ def paused(pid):
             os.kill(pid, signal.SIGCONT)
 
 
+@contextmanager
+def limited(daemon, **limits):
+    """Adds these to the [limits] of a running daemon's settings, for a while."""
+
+    def in_force():
+        with daemon.client() as client:
+            return client.status()["limits"]
+
+    def reload(text, wanted):
+        daemon.config.write_text(text)
+        os.kill(daemon.pid, signal.SIGHUP)
+        wait_until(lambda: in_force() == wanted)
+
+    text, before = daemon.config.read_text(), in_force()
+    lines = "".join(f"\n{key} = {value}" for key, value in limits.items())
+    reload(text.replace("[limits]", "[limits]" + lines), before | limits)
+    try:
+        yield
+    finally:
+        reload(text, before)
+
+
 def info_of(client, name):
     return next(info for info in client.list() if info.name == name)
 

@@ -3,8 +3,6 @@
 import contextlib
 import gzip
 import json
-import os
-import signal
 
 import pytest
 
@@ -13,6 +11,7 @@ from gerund_daemon.frontends.inference_protocol.tokens import check_token
 from gerund_daemon.system.settings import Http
 from tests.cli import small_models
 from tests.daemon.harness import wait_until
+from tests.daemon.support import limited
 from tests.http.http_daemon import ADMIN, INFER, HttpDaemon, answer_on, json_request
 
 PATH = "/v2/models/affine/infer"
@@ -38,22 +37,6 @@ def assert_serves_on(daemon):
     assert daemon.request("POST", PATH, GOOD)[1]["outputs"][0]["data"] == [3, 5, 7]
     wait_until(lambda: status(daemon)["held_bytes"] == 0)
     assert "level=error" not in daemon.log()
-
-
-@contextlib.contextmanager
-def limited(daemon, **limits):
-    def reload(text, wanted):
-        daemon.config.write_text(text)
-        os.kill(daemon.pid, signal.SIGHUP)
-        wait_until(lambda: status(daemon)["limits"] == wanted)
-
-    text, before = daemon.config.read_text(), status(daemon)["limits"]
-    lines = "".join(f"\n{key} = {value}" for key, value in limits.items())
-    reload(text.replace("[limits]", "[limits]" + lines), before | limits)
-    try:
-        yield
-    finally:
-        reload(text, before)
 
 
 def binary(shape, size, sent):
@@ -122,37 +105,6 @@ def test_a_body_past_the_limit_is_refused_before_it_is_sent(daemon):
     with daemon.connect() as sock:
         sock.sendall(post(b"", {LENGTH: 2}, length=10**12))
         assert answer_on(sock)[0] == 413
-    assert_serves_on(daemon)
-
-
-def test_a_half_sent_body_times_out(daemon):
-    with limited(daemon, io_timeout=0.2), daemon.connect() as sock:
-        sock.sendall(post(GOOD)[:-5])
-        assert answer_on(sock)[0] == 408
-    assert_serves_on(daemon)
-
-
-def test_an_unread_answer_times_out(daemon):
-    body, headers = binary([1_000_000, 3], 12_000_000, sent=12_000_000)
-    with limited(daemon, io_timeout=1), daemon.connect() as sock:
-        sock.sendall(post(gzip.compress(body), headers | GZIP))
-        assert sock.recv(12) == b"HTTP/1.1 200"
-        wait_until(lambda: status(daemon)["held_bytes"] == 0)
-    assert_serves_on(daemon)
-
-
-def test_a_client_that_leaves_cancels_its_request(daemon):
-    worker = status(daemon)["models"][0]["worker_pid"]
-    os.kill(worker, signal.SIGSTOP)
-    try:
-        with daemon.connect() as first, daemon.connect() as second:
-            first.sendall(post(GOOD))
-            second.sendall(post(GOOD))
-            wait_until(lambda: status(daemon)["models"][0]["queued"] == 1)
-            assert b'queued_requests{model="affine"} 1' in daemon.request("GET", "/metrics")[1]
-        wait_until(lambda: status(daemon)["models"][0]["queued"] == 0)
-    finally:
-        os.kill(worker, signal.SIGCONT)
     assert_serves_on(daemon)
 
 
