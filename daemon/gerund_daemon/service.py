@@ -79,13 +79,14 @@ def _apply(new: Settings, manager: ModelManager) -> None:
         socket=old.socket,
         socket_mode=old.socket_mode,
         state_dir=old.state_dir,
+        spare_worker=old.spare_worker,
         http=replace(new.http, address=old.http.address),
     )
     manager.reconfigure(applied)
     configure_logging(applied.log)
     log.info("reloaded")
     if applied != new:
-        log.warning("restart_needed", reason="the socket, state folder or HTTP address changed")
+        log.warning("restart_needed", reason="a setting that is read only at start changed")
 
 
 async def _hurry_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:

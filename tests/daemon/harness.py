@@ -26,13 +26,14 @@ def wait_until(condition, patience=PATIENCE):
 class Daemon:
     """`with Daemon() as daemon:` starts gerundd, and afterwards stops it and removes its files."""
 
-    def __init__(self, *arguments, config="", env=None, launcher=()):
+    def __init__(self, *arguments, config="", env=None, launcher=(), spare_worker=False):
         # pytest's tmp_path can pass the 107 bytes that a socket's path may have.
         self.folder = Path(tempfile.mkdtemp(prefix="gerund-"))
         self.socket = self.folder / "gerund.sock"
         self.state_dir = self.folder / "state"
         self.config = self.folder / "gerund.toml"
-        self.config.write_text(config)
+        # A spare costs each test a process, and comes and goes while descriptors are counted.
+        self.config.write_text(config if spare_worker else f"spare_worker = false\n{config}")
         self.command = [
             *(sys.executable, "-m", "gerund_daemon"),
             *("--socket", str(self.socket), "--state-dir", str(self.state_dir)),

@@ -12,8 +12,9 @@ import trio
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields, Frame
 from gerund.wire.models import ModelInfo
-from gerund_daemon.models.launch import is_mpi_group, launched
+from gerund_daemon.models.launch import is_mpi_group
 from gerund_daemon.models.observer import Observer
+from gerund_daemon.models.spare import WorkerSupply
 from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.serving.channel import Channel
@@ -43,6 +44,7 @@ class Site:
     settings: Settings
     store: Store
     budget: Budget
+    workers: WorkerSupply
     observers: list[Observer] = field(default_factory=list)
     version: str = field(default_factory=lambda: version("gerund"))
 
@@ -179,7 +181,7 @@ class Deployment:
 
     async def _run_worker(self) -> GerundError:
         """One worker's life, and what ended it."""
-        launch = launched(self.name, self.record.options, self._site.store.root)
+        launch = self._site.workers.worker(self.name, self.record.options.device)
         try:
             async with launch as (process, sock, output):
                 channel = Channel(sock, self._site.budget)

@@ -12,23 +12,29 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.devices import parse_devices
-from gerund.wire.models import ModelOptions
 from gerund_daemon.models.worker_output import WorkerOutput
 from gerund_daemon.system import systemd
 
 
+class Launched(NamedTuple):
+    """A worker, and the daemon's ends of its socket and output."""
+
+    process: trio.Process
+    socket: socket.socket
+    output: WorkerOutput
+
+
 @asynccontextmanager
-async def launched(
-    name: str, options: ModelOptions, state_dir: Path
-) -> AsyncIterator[tuple[trio.Process, socket.socket, WorkerOutput]]:
-    """A new worker, and the daemon's ends of its socket and output. Leaving kills and reaps it."""
+async def launched(device: str, state_dir: Path) -> AsyncIterator[Launched]:
+    """A new worker that can load a model on `device`. Leaving kills and reaps it."""
     # -P keeps the daemon's working folder off the import path.
-    command = [*_launcher(options.device), sys.executable, "-P", "-m", "gerund_daemon.worker"]
+    command = [*_launcher(device), sys.executable, "-P", "-m", "gerund_daemon.worker"]
     with ExitStack() as kept:
         try:
             with ExitStack() as handed_over:
@@ -39,7 +45,7 @@ async def launched(
                 kept.callback(os.close, held)
                 handed_over.callback(os.close, lifeline)
                 printed, prints = os.pipe()
-                output = kept.enter_context(closing(WorkerOutput(printed, name)))
+                output = kept.enter_context(closing(WorkerOutput(printed)))
                 handed_over.callback(os.close, prints)
                 process = await trio.lowlevel.open_process(
                     [*command, str(theirs.fileno())],
@@ -55,7 +61,7 @@ async def launched(
         except OSError as error:
             raise GerundError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
         try:
-            yield process, ours, output
+            yield Launched(process, ours, output)
         finally:
             if process.poll() is None:
                 with suppress(ProcessLookupError):

@@ -17,6 +17,7 @@ from gerund.wire.codec import Fields
 from gerund.wire.devices import parse_devices
 from gerund.wire.models import ModelInfo, ModelOptions, check_name
 from gerund_daemon.models.deployment import Deployment, Site, stored_info
+from gerund_daemon.models.spare import WorkerSupply
 from gerund_daemon.models.store import ModelRecord, Store
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.serving.counters import Counters
@@ -31,7 +32,10 @@ class ModelManager:
     """A change is on disk before it shows, and shows before it is acknowledged."""
 
     def __init__(self, settings: Settings, store: Store, nursery: trio.Nursery) -> None:
-        self._site = Site(settings, store, Budget(settings.limits.max_held_bytes))
+        budget, workers = Budget(settings.limits.max_held_bytes), WorkerSupply(store.root)
+        if settings.spare_worker:
+            nursery.start_soon(workers.keep_spare)
+        self._site = Site(settings, store, budget, workers)
         self.store = store
         self.budget = self._site.budget
         self.observers = self._site.observers

@@ -19,10 +19,11 @@ log = structlog.get_logger()
 class WorkerOutput:
     """Owns the reading end of the pipe."""
 
-    def __init__(self, descriptor: int, model: str) -> None:
+    def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
-        self._model = model
+        # Empty while the worker is a spare.
+        self.model = ""
         self._unfinished = b""
 
     async def relay(self) -> None:
@@ -53,11 +54,11 @@ class WorkerOutput:
             return
         match _parsed(text):
             case {"event": "device_lost", "cause": cause}:
-                log.error("device_lost", model=self._model, cause=cause)
+                log.error("device_lost", model=self.model, cause=cause)
             case {"event": "worker_internal_error", "exception": trace}:
-                log.error("worker_internal_error", model=self._model, exception=trace)
+                log.error("worker_internal_error", model=self.model, exception=trace)
             case _:
-                log.error("worker_output", model=self._model, text=text)
+                log.error("worker_output", model=self.model, text=text)
 
 
 def _parsed(text: str) -> object:

@@ -71,6 +71,7 @@ class Settings:
     socket: Path
     socket_mode: int
     state_dir: Path
+    spare_worker: bool
     limits: Limits
     access: Access
     http: Http
@@ -100,6 +101,7 @@ def _settings(flags: Flags, file: Fields) -> Settings:
         socket=(flags.socket or Path(socket)),
         socket_mode=mode or 0o600,
         state_dir=(flags.state_dir or Path(state_dir)).absolute(),
+        spare_worker=optional(file, "spare_worker", bool) is not False,
         limits=_limits(_table(file, "limits", [limit.name for limit in fields(Limits)])),
         access=_access(_table(file, "access", ["infer", "admin"])),
         http=_http(flags, _table(file, "http", ["address", "token_file", "infer_token_file"])),

@@ -2,8 +2,10 @@
 
 import faulthandler
 import gc
+import select
 import socket
 import sys
+from importlib import import_module
 
 
 def main() -> None:
@@ -14,6 +16,12 @@ def main() -> None:
     # Nearly all that imports and loading allocate stays, so collecting meanwhile only costs time.
     gc.disable()
     from gerund_daemon.worker.loop import serve
+
+    # While nothing is asked of it, as of a spare, a worker gets ready for the usual device.
+    asked = select.poll()
+    asked.register(sock, select.POLLIN)
+    if not asked.poll(0):
+        import_module("gerund.drivers.cpu.driver")
 
     # Imports leave next to no garbage, so the collection after the load can pass over them.
     gc.freeze()

@@ -36,11 +36,10 @@ def serve(sock: socket.socket) -> None:
         _follow()
     link = Link(sock)
     frames = Inbox(link)
-    installed = version("gerund")
     with suppress(ConnectionError):
         request = next(frames).header
         try:
-            _check_version(request["version"], installed)
+            _check_version(request["version"], version("gerund"))
             if mpi_size() > 1:
                 ranks.share_request(request)
             worker = _Worker(link, frames, request)
