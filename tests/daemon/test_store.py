@@ -1,8 +1,10 @@
 import json
 import resource
+import shutil
 import signal
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +85,23 @@ def test_damaged_models_fail_alone_and_nothing_is_destroyed(gem):
         client.unload("flipped")
         assert client.infer("garbled", x_of(3))["y"] == [9]
         assert not flipped.exists()
+
+
+def test_no_damaged_side_file_stops_the_daemon_from_starting():
+    daemon = Daemon()
+    state = shutil.copytree(Path(__file__).with_name("version_1") / "state", daemon.state_dir)
+    counts = state / "overflows" / "counts.json"
+    counts.write_text(counts.read_text().replace('"count": 1', '"count": null'))
+    (state / "format").write_bytes("\ufeff1\r\n".encode())
+    (state / "models" / ".left.json.tmp").mkdir()
+    (state / "models" / "deep.json").write_text("[" * 100_000)
+    (state / "models" / "folder.json").mkdir()
+    double = state / "models" / "double.json"
+    double.write_text("\ufeff" + double.read_text())
+    with daemon, daemon.client() as client:
+        assert client.infer("double", x_of(3))["y"] == [6]
+        assert [group.count for group in client.overflows("square")] == [1]
+        assert info_of(client, "deep").state == info_of(client, "folder").state == "failed"
 
 
 def test_a_full_disk_fails_the_load_cleanly(daemon, client, raw):

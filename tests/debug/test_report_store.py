@@ -10,6 +10,7 @@ from gerund.wire.models import ModelOptions
 from gerund.wire.records import Record
 from gerund.wire.reports import OverflowGroup, OverflowReport, pack_report
 from gerund_client import GerundError
+from gerund_daemon.dumps.report_files import ReportFiles
 from gerund_daemon.dumps.reports import ReportStore
 from gerund_daemon.models import store
 from gerund_daemon.worker.debug.triage import Allowance, _look
@@ -131,6 +132,24 @@ async def test_damaged_files_cost_only_themselves(nursery, tmp_path):
     (tmp_path / "counts.json").write_text("{")
     (group,) = (await opened(nursery, tmp_path)).groups("net")
     assert (group["count"], [report["time"] for report in group["reports"]]) == (2, [2, 3])
+
+
+async def test_no_wrong_value_in_a_side_file_gets_past_opening(nursery, tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "store")
+    files = ReportFiles(folder)
+    (count,), (header,) = files.open()
+    _, payload = files.read(header["id"])
+    for wrong in (None, [], {"a": 1}):
+        for key in count.keys() - {"last_request_ids"}:
+            files.write_counts([count | {key: wrong}])
+            (group,) = (await opened(nursery, folder)).groups("net")
+            assert (group["count"], len(group["reports"])) == (1, 1)
+    for text in ("", "null", "[" * 100_000, '{"format": "one"}', '{"format": 1, "groups": [3]}'):
+        (folder / "counts.json").write_text(text)
+        assert len((await opened(nursery, folder)).groups("net")) == 1
+    for key in ("model", "op_name", "is_fault", "time", "request_ids", "cause"):
+        files.write(header | {key: {}}, payload)
+        assert (await opened(nursery, folder)).groups("net") == []
 
 
 async def test_a_newer_format_is_named_and_left_alone(nursery, tmp_path):

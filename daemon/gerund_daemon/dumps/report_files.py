@@ -2,8 +2,9 @@
 
 import json
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import BinaryIO
 
 import msgpack
@@ -11,13 +12,23 @@ import structlog
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
-from gerund_daemon.models.store import disk_errors, write_atomically
+from gerund_daemon.models.store import MALFORMED, disk_errors, write_atomically
 
 FORMAT = 1
 
 _MAGIC = b"GERUNDOR"
 # The magic, the format and the length of the header.
 _PREFIX = struct.Struct("<8sII")
+# The fields that the daemon relies on, with their types.
+_BLAME = MappingProxyType(
+    {"model": str, "op_name": str, "op_type": str, "is_fault": bool, "cause": str, "message": str}
+)
+_REPORT = MappingProxyType(_BLAME | {"time": float, "request_ids": list})
+_COUNT = MappingProxyType(
+    _BLAME
+    | {"first_time": float, "last_time": float, "last_request_ids": list}
+    | {"count": int, "inferred": int}
+)
 
 log = structlog.get_logger()
 
@@ -75,10 +86,10 @@ class ReportFiles:
         try:
             content = json.loads(self._counts.read_bytes())
             _check_format(content["format"], self._counts)
-            return [dict(group) for group in content["groups"]]
+            return [_typed(group, _COUNT) for group in content["groups"]]
         except FileNotFoundError:
             return []
-        except (ValueError, TypeError, KeyError) as error:
+        except (OSError, *MALFORMED) as error:
             log.warning("overflow_counts_unreadable", path=self._counts, reason=error)
             return []
 
@@ -93,12 +104,23 @@ def _read_header(file: BinaryIO, path: Path) -> Fields:
         header: Fields = msgpack.unpackb(file.read(min(length, size)))
         if header["id"] != path.stem or stored_size(header) != size:
             raise ValueError("its name or size is wrong")
-    except (struct.error, ValueError, TypeError, KeyError, AttributeError) as error:
+        _typed(header, _REPORT)
+    except (struct.error, *MALFORMED) as error:
         raise GerundError(Code.INTERNAL, f"{path} is damaged: {error}") from None
     return header
 
 
+def _typed(fields: Fields, kinds: Mapping[str, type]) -> Fields:
+    """Those of the fields that are named, each of which must have its type."""
+    for key, kind in kinds.items():
+        if type(fields[key]) is not kind:
+            raise ValueError(f"{key!r} is {fields[key]!r:.40}, which is no {kind.__name__}")
+    return {key: fields[key] for key in kinds}
+
+
 def _check_format(found: object, path: Path) -> None:
+    if type(found) is not int:
+        raise ValueError(f"its format is {found!r:.20}")
     if found != FORMAT:
         raise GerundError(
             Code.VERSION_MISMATCH,

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import structlog
@@ -145,11 +145,7 @@ class ReportStore:
         return self._groups[key]
 
     def _restore(self, counts: list[Fields], headers: list[Fields]) -> None:
-        try:
-            names = [entry.name for entry in fields(_Tally)]
-            self._groups = {_key(c): _Group(_Tally(*(c[name] for name in names))) for c in counts}
-        except (KeyError, TypeError) as error:
-            log.warning("overflow_counts_unreadable", reason=error)
+        self._groups = {_key(count): _Group(_Tally(**count)) for count in counts}
         for header in headers:
             group = self._group(header)
             group.reports[header["id"]] = header, stored_size(header)

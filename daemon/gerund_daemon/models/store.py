@@ -13,12 +13,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import structlog
+
 from gerund.errors import Code, GerundError
 from gerund.wire.messages import required
 from gerund.wire.models import ModelOptions
 from gerund_daemon.system.locks import exclusive
 
 FORMAT = 1
+# What reading JSON or msgpack raises when it has the wrong form.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +143,7 @@ class Store:
                     f"{self.root} is not a Gerund state folder: it has no 'format' file",
                 )
             write_atomically(marker, f"{FORMAT}\n".encode())
-        found = marker.read_text("ascii", "replace").strip()
+        found = marker.read_text("utf-8-sig", "replace").strip()
         if found != str(FORMAT):
             raise GerundError(
                 Code.VERSION_MISMATCH,
@@ -146,14 +152,16 @@ class Store:
             )
 
     def _collect(self, records: list[ModelRecord]) -> None:
-        for path in self._records.glob(".*.tmp"):
-            path.unlink()
+        unused = list(self._records.glob(".*.tmp"))
         # An unreadable record may own any of the files, and may yet be repaired.
         if not any(record.damage for record in records):
             used = {record.file for record in records}
-            for path in self._files.glob("*.gem"):
-                if path.name not in used:
-                    path.unlink()
+            unused += (path for path in self._files.glob("*.gem") if path.name not in used)
+        for path in unused:
+            try:
+                path.unlink()
+            except OSError as error:
+                log.warning("file_left_behind", reason=error)
 
 
 def _read_record(path: Path) -> ModelRecord:
@@ -168,5 +176,5 @@ def _read_record(path: Path) -> ModelRecord:
             loaded_at=required(content, "loaded_at", float),
             loaded=required(content, "loaded", bool),
         )
-    except (OSError, ValueError, TypeError, GerundError) as error:
+    except (OSError, GerundError, *MALFORMED) as error:
         return ModelRecord(path.stem, damage=f"its record {path} is damaged: {error}")
