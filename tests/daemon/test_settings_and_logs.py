@@ -57,6 +57,26 @@ def test_a_bad_setting_is_named(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize("saved", ["s3cret", "\ufeffs3cret\r\n", "\n s3cret\t\n\n"])
+def test_a_token_reads_the_same_however_its_file_was_saved(read, tmp_path, saved):
+    (tmp_path / "token").write_bytes(saved.encode())
+    assert read(f'\ufeffhttp.token_file = "{tmp_path}/token"\r\n').http.token == "s3cret"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ("\ufeff\n".encode(), "is empty"),
+        (b"one\ntwo\n", "has several lines"),
+        ("s3cret".encode("utf-16"), "is not UTF-8"),
+    ],
+)
+def test_a_token_file_that_no_client_could_match_is_named(read, tmp_path, saved, message):
+    (tmp_path / "token").write_bytes(saved)
+    with fails("invalid_argument", re.escape(f"{tmp_path}/token {message}")):
+        read(f'http.token_file = "{tmp_path}/token"')
+
+
 def test_every_limit_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     assert [limit.name for limit in fields(Limits) if f"`{limit.name}`" not in manual] == []

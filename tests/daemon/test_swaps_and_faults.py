@@ -3,12 +3,14 @@ import signal
 from datetime import datetime
 
 import numpy as np
+import pytest
 import trio
 
 from gerund_client import AsyncClient
 from tests.daemon.harness import PATIENCE, Daemon, wait_until
-from tests.daemon.support import Raw, fails, info_of, paused, process_state, x_of
+from tests.daemon.support import Raw, fails, info_of, limited, paused, process_state, x_of
 
+CONFIG = "[limits]"
 MODELS = {"double": {}}
 
 
@@ -120,6 +122,30 @@ def test_a_run_past_its_limit_is_ended_while_other_models_serve(daemon, client, 
         assert process_state(worker) is None
     assert client.infer("square", x_of(3))["y"] == [9]
     client.unload("square")
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_stopped_worker_is_replaced(daemon, client, raw, busy):
+    before = info_of(client, "double")
+    with paused(before.worker_pid):
+        if busy:
+            raw.infer(1, "double", x_of(1))
+            raw.settle()
+        with limited(daemon, stopped_timeout=0.2):
+            wait_until(lambda: info_of(client, "double").restarts == before.restarts + 1)
+    assert process_state(before.worker_pid) is None
+    assert "stopped by a signal" in info_of(client, "double").last_error
+    if busy:
+        assert raw.error(1)[0] == "worker_failed"
+    assert client.infer("double", x_of(3))["y"] == [6]
+
+
+def test_a_worker_in_a_long_run_is_not_taken_for_stopped(daemon, client, gem):
+    client.load(gem("count"), device="emulator")
+    with limited(daemon, stopped_timeout=0.2), fails("deadline_exceeded"):
+        client.infer("count", {"n": np.array(2**62), **x_of(0)}, timeout=2.5)
+    assert info_of(client, "count").restarts == 0
+    client.unload("count")
 
 
 def test_a_worker_that_cannot_start_is_retried_until_it_can(gem, tmp_path):

@@ -22,6 +22,7 @@ from gerund_daemon.serving.counters import Counters
 from gerund_daemon.serving.dispatcher import Dispatcher
 from gerund_daemon.serving.jobs import Job
 from gerund_daemon.serving.process import Worker
+from gerund_daemon.serving.stops import wait_stopped
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import Settings
 
@@ -192,6 +193,7 @@ class Deployment:
                         output.relay,
                         partial(self._listen, worker),
                         partial(self._enforce_limit, worker),
+                        partial(self._notice_stop, worker),
                         partial(self._bring_up, worker),
                     )
                 finally:
@@ -216,6 +218,14 @@ class Deployment:
         raise GerundError(
             Code.WORKER_FAILED,
             f"the worker of model {self.name!r} passed its {limit} of {self._time_limit():g} s",
+        )
+
+    async def _notice_stop(self, worker: Worker) -> None:
+        await wait_stopped(worker.pid, lambda: self._site.settings.limits.stopped_timeout)
+        raise GerundError(
+            Code.WORKER_FAILED,
+            f"the worker of model {self.name!r} was stopped by a signal, and stayed so for the "
+            f"stopped_timeout of {self._site.settings.limits.stopped_timeout:g} s",
         )
 
     def _time_limit(self) -> float:

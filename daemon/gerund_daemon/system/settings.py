@@ -51,6 +51,7 @@ class Limits:
     run_limit: float = 600.0
     load_timeout: float = 600.0
     drain_timeout: float = 30.0
+    stopped_timeout: float = 20.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,9 +136,13 @@ def _token(table: Fields, key: str) -> str | None:
     path = optional(table, key, str)
     if path is None:
         return None
-    if token := Path(os.path.expandvars(path)).read_text("utf-8").strip():
-        return token
-    raise ValueError(f"the token file {path} is empty")
+    try:
+        lines = Path(os.path.expandvars(path)).read_text("utf-8-sig").strip().splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"the token file {path} is not UTF-8 text") from None
+    if len(lines) != 1:
+        raise ValueError(f"the token file {path} {'has several lines' if lines else 'is empty'}")
+    return lines[0]
 
 
 def _log(table: Fields) -> Log:
