@@ -7,21 +7,21 @@ import sys
 @functools.cache
 def why_no_gpu():
     from gerund.drivers.contract import DriverOptions
-    from gerund.drivers.cuda.device import Device
+    from gerund.drivers.cuda.resources import CudaResources
     from gerund.errors import Code, GerundError
 
-    device = None
+    resources = None
     try:
-        device = Device(0, DriverOptions())
-        with device.entered():
-            assert device.cublaslt and device.cudnn
+        resources = CudaResources(0, DriverOptions())
+        with resources.entered():
+            assert resources.cublaslt and resources.cudnn
     except GerundError as error:
         if error.code != Code.UNSUPPORTED:
             raise
         return error.message
     finally:
-        if device:
-            device.close()
+        if resources:
+            resources.close()
     return None
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cuda.device import Device, Region
 from gerund.drivers.cuda.emitter import C_TYPES
 from gerund.drivers.cuda.gpu import Handle
-from gerund.drivers.cuda.kernel import OUTPUT, CudaLaunch, Ref, Step
+from gerund.drivers.cuda.kernel import OUTPUT, Command, CudaLaunch, Ref
 from gerund.drivers.cuda.kernels import statistics
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources, Region
 from gerund.drivers.handlers import TaskHandler
 from gerund.drivers.host import buffer_array, run_host_task, summarise
 from gerund.graph import Array
@@ -69,37 +69,39 @@ class Mirror:
 
 
 class DeviceHandler(TaskHandler):
-    """Steps on a stream. An event has none: the piece that holds it orders the streams."""
+    """Commands on a stream. An event has none: the piece that holds it orders the streams."""
 
-    def __init__(self, task: Task, launch: CudaLaunch, device: Device, mirror: Mirror) -> None:
+    def __init__(
+        self, task: Task, launch: CudaLaunch, resources: CudaResources, mirror: Mirror
+    ) -> None:
         self.task, self.launch = task, launch
-        self._device, self._mirror = device, mirror
+        self._resources, self._mirror = resources, mirror
         self._held: list[Array] = []
-        self._steps: list[tuple[Callable[..., None], list[Place]]] = []
+        self._commands: list[tuple[Callable[..., None], list[Place]]] = []
 
     def distribute(self, task_id: int) -> None:
         super().distribute(task_id)
-        self._steps = [
-            (step.enqueue, [self._place(ref, task_id) for ref in step.refs])
-            for step in self.launch.steps
+        self._commands = [
+            (command.enqueue, [self._place(ref, task_id) for ref in command.refs])
+            for command in self.launch.commands
         ]
 
     def enqueue(self, stream: Handle) -> None:
-        for enqueue, places in self._steps:
+        for enqueue, places in self._commands:
             enqueue(stream, *[place.address for place in places])
 
     def release(self) -> None:
         super().release()
-        self._steps = []
+        self._commands = []
         while self._held:
-            self._device.drop(self._held.pop())
+            self._resources.drop(self._held.pop())
 
     def _place(self, ref: Ref, position: int) -> Place:
-        task, device = self.task, self._device
+        task, resources = self.task, self._resources
         if ref.kind == "fixed":
             return Place(None, ref.offset)
         if ref.kind == "status":
-            return Place(device.mirror, position * STATUS.itemsize)
+            return Place(resources.mirror, position * STATUS.itemsize)
         if ref.kind == "table":
             return self._hold(self.launch.tables[ref.position], ref.offset)
         if ref.kind != "scratch":
@@ -107,16 +109,16 @@ class DeviceHandler(TaskHandler):
         elif isinstance(task, KernelTask):
             buffer = task.scratch
         else:
-            return Place(device.mirror, self._mirror.partial_sums[task.stream])
+            return Place(resources.mirror, self._mirror.partial_sums[task.stream])
         assert buffer is not None
         if buffer.data is not None:
             return self._hold(buffer.data, buffer.offset + ref.offset)
         if buffer.slot == ARENA:
-            return Place(device.arena, buffer.offset + ref.offset)
-        return Place(device.mirror, self._mirror.offset(buffer) + ref.offset)
+            return Place(resources.arena, buffer.offset + ref.offset)
+        return Place(resources.mirror, self._mirror.offset(buffer) + ref.offset)
 
     def _hold(self, array: Array, offset: int) -> Place:
-        address = self._device.hold(array)
+        address = self._resources.hold(array)
         self._held.append(array)
         return Place(None, address + offset)
 
@@ -124,18 +126,18 @@ class DeviceHandler(TaskHandler):
 class HostHandler(TaskHandler):
     """Runs between pieces, when slots are current on the host. Arena tensors travel for it."""
 
-    def __init__(self, task: HostTask | StatisticsTask, device: Device) -> None:
-        self.task, self._device = task, device
+    def __init__(self, task: HostTask | StatisticsTask, resources: CudaResources) -> None:
+        self.task, self._resources = task, resources
 
     def run(self, position: int, slots: Sequence[Array], seed: int) -> bool:
-        task, device, arrays = self.task, self._device, list(slots)
+        task, resources, arrays = self.task, self._resources, list(slots)
 
         def on_host(buffer: Buffer | None, *, is_read: bool) -> Any:
             if buffer is None or buffer.slot != ARENA:
                 return buffer
             arrays.append(np.empty(buffer.nbytes, np.uint8))
             if is_read:
-                device.read(device.arena.address + buffer.offset, arrays[-1])
+                resources.read(resources.arena.address + buffer.offset, arrays[-1])
             return buffer._replace(slot=len(arrays) - 1, offset=0)
 
         inputs = tuple(on_host(buffer, is_read=True) for buffer in task.reads)
@@ -143,46 +145,48 @@ class HostHandler(TaskHandler):
         no_arena, tripped = np.empty(0, np.uint8), False
         if isinstance(task, HostTask):
             moved = replace(task, inputs=inputs, outputs=outputs)
-            tripped = run_host_task(moved, position, no_arena, arrays, seed, device.guard)
+            tripped = run_host_task(moved, position, no_arena, arrays, seed, resources.guard)
         else:
             source, target = (buffer_array(b, no_arena, arrays) for b in (*inputs, *outputs))
             target[...] = summarise(source, task.bins)
         for buffer, local in zip(task.writes, outputs, strict=True):
             if buffer and buffer.slot == ARENA:
-                device.write(device.arena.address + buffer.offset, arrays[local.slot])
+                resources.write(resources.arena.address + buffer.offset, arrays[local.slot])
         return tripped
 
 
 def handler_factory(
-    device: Device, mirror: Mirror
+    resources: CudaResources, mirror: Mirror
 ) -> Mapping[type[Task], Callable[[Any], DeviceHandler | HostHandler]]:
-    def with_steps(task: Task, steps: Sequence[Step] = ()) -> DeviceHandler:
-        return DeviceHandler(task, CudaLaunch(steps), device, mirror)
+    def with_commands(task: Task, commands: Sequence[Command] = ()) -> DeviceHandler:
+        return DeviceHandler(task, CudaLaunch(commands), resources, mirror)
 
     def kernel(task: KernelTask) -> DeviceHandler:
         assert isinstance(task.launch, CudaLaunch)
-        return DeviceHandler(task, task.launch, device, mirror)
+        return DeviceHandler(task, task.launch, resources, mirror)
 
     def copy(task: CopyTask) -> DeviceHandler:
         def enqueue(stream: Handle, target: int, source: int) -> None:
-            device.gpu.copy(target, source, task.source.nbytes, stream)
+            resources.gpu.copy(target, source, task.source.nbytes, stream)
 
-        return with_steps(task, [Step(enqueue, (OUTPUT, Ref("input")))] * bool(task.source.nbytes))
+        return with_commands(
+            task, [Command(enqueue, (OUTPUT, Ref("input")))] * bool(task.source.nbytes)
+        )
 
     def measure(task: StatisticsTask) -> DeviceHandler | HostHandler:
         if task.source.dtype not in C_TYPES:
-            return HostHandler(task, device)
+            return HostHandler(task, resources)
         try:
-            kernels = statistics.Statistics(device, task.source.dtype)
-            return with_steps(task, kernels.steps(math.prod(task.source.shape), task.bins))
+            kernels = statistics.Statistics(resources, task.source.dtype)
+            return with_commands(task, kernels.commands(math.prod(task.source.shape), task.bins))
         except Unfit:
-            return HostHandler(task, device)
+            return HostHandler(task, resources)
 
     return {
         KernelTask: kernel,
         CopyTask: copy,
         StatisticsTask: measure,
-        HostTask: lambda task: HostHandler(task, device),
-        EventRecord: with_steps,
-        EventWait: with_steps,
+        HostTask: lambda task: HostHandler(task, resources),
+        EventRecord: with_commands,
+        EventWait: with_commands,
     }

@@ -1,4 +1,4 @@
-"""What kernel families are made of: generated functions, and the steps of a launch."""
+"""What kernel families are made of: generated functions, and the commands of a launch."""
 
 import math
 import struct
@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.gpu import Handle
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Array, Node
 from gerund.graph.dtypes import FLOAT32, HALF_TYPES
 from gerund.ops import Operand
@@ -37,7 +37,7 @@ class Ref(NamedTuple):
 OUTPUT = Ref("output")
 
 
-class Step(NamedTuple):
+class Command(NamedTuple):
     """`enqueue` takes a stream and then the address of each of `refs`."""
 
     enqueue: Callable[..., None]
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CudaLaunch:
-    steps: Sequence[Step]
+    commands: Sequence[Command]
     scratch_bytes: int = 0
     # Words a fault, given its detail. The default is for the one that an expression can have.
     explain: Callable[[int], str] = lambda _: "integer division by zero"
@@ -72,21 +72,28 @@ class Function:
     """
 
     def __init__(
-        self, device: Device, body: str, pointers: int, integers: int, threads: int = _BLOCK
+        self,
+        resources: CudaResources,
+        body: str,
+        pointers: int,
+        integers: int,
+        threads: int = _BLOCK,
     ) -> None:
-        self._gpu = device.gpu
+        self._gpu = resources.gpu
         self._addresses = struct.Struct(f"{1 + pointers}Q")
         self._integers = struct.Struct(f"{integers}i0Q")
-        self._handle = device.function(
+        self._handle = resources.function(
             f"struct Args {{ Status* status; char* p[{pointers}]; int n[{integers}]; }};\n"
             f"__device__ __forceinline__ void work(const Args& a, bool& bad) {{\n{body}\n}}\n"
             f'extern "C" __global__ void __launch_bounds__({threads})\n'
             "run(const __grid_constant__ Args a) {\n"
             "  bool bad = false;\n  work(a, bad);\n"
-            f"{'  if (bad) a.status->tripped = 1;' if device.guard else ''}\n}}\n"
+            f"{'  if (bad) a.status->tripped = 1;' if resources.guard else ''}\n}}\n"
         )
 
-    def step(self, blocks: int, threads: int, refs: Sequence[Ref], integers: Sequence[int]) -> Step:
+    def command(
+        self, blocks: int, threads: int, refs: Sequence[Ref], integers: Sequence[int]
+    ) -> Command:
         try:
             tail = self._integers.pack(*integers)
         except struct.error as error:
@@ -96,11 +103,11 @@ class Function:
             argument = self._addresses.pack(*addresses) + tail
             self._gpu.launch(self._handle, blocks, threads, argument, stream)
 
-        return Step(enqueue, (Ref("status"), *refs))
+        return Command(enqueue, (Ref("status"), *refs))
 
-    def spread(self, count: int, refs: Sequence[Ref], integers: Sequence[int]) -> Step:
+    def spread(self, count: int, refs: Sequence[Ref], integers: Sequence[int]) -> Command:
         """A thread for each of `count` items. The count is the first of the integers."""
-        return self.step(-(-count // _BLOCK), _BLOCK, refs, (count, *integers))
+        return self.command(-(-count // _BLOCK), _BLOCK, refs, (count, *integers))
 
 
 class CudaKernel:
@@ -108,8 +115,8 @@ class CudaKernel:
 
     name: ClassVar[str]
 
-    def __init__(self, node: Node, device: Device) -> None:
-        self.node, self.device = node, device
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        self.node, self.resources = node, resources
 
     @staticmethod
     def supports(node: Node) -> bool:
@@ -134,8 +141,8 @@ def operands(node: Node, inputs: Sequence[Sizes], known: Known) -> list[Any]:
     return [Operand(shape, data) if value else None for value, shape, data in given]
 
 
-def clearing(device: Device, ref: Ref, size: int) -> Step:
-    return Step(lambda stream, address: device.gpu.clear(address, size, stream), [ref])
+def clearing(resources: CudaResources, ref: Ref, size: int) -> Command:
+    return Command(lambda stream, address: resources.gpu.clear(address, size, stream), [ref])
 
 
 def check_sizes(*shapes: Sizes) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gerund.drivers.contract import DeviceLost, TaskFault
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.gpu import Handle
 from gerund.drivers.cuda.handlers import STATUS, DeviceHandler, Mirror
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.plan.tasks import Buffer, EventRecord, EventWait, NodeTask
@@ -34,12 +34,16 @@ class Piece:
     """
 
     def __init__(
-        self, device: Device, mirror: Mirror, handlers: Sequence[DeviceHandler], first: int
+        self,
+        resources: CudaResources,
+        mirror: Mirror,
+        handlers: Sequence[DeviceHandler],
+        first: int,
     ) -> None:
-        self._device = device
+        self._resources = resources
         self._handlers = dict(enumerate(handlers, first))
         self._statuses = first * STATUS.itemsize, len(handlers) * STATUS.itemsize
-        self._has_work = any(handler.launch.steps for handler in handlers)
+        self._has_work = any(handler.launch.commands for handler in handlers)
         self._is_warm = False
         self._captured_at: tuple[int, ...] = ()
 
@@ -61,13 +65,13 @@ class Piece:
         """The positions where the guard tripped. The device is idle afterwards."""
         if not self._has_work and seconds is None:
             return []
-        device, began = self._device, time.monotonic()
-        gpu, main, staging = device.gpu, device.streams[0], device.staging.address
+        resources, began = self._resources, time.monotonic()
+        gpu, main, staging = resources.gpu, resources.streams[0], resources.staging.address
         for extent in self._uploads:
             ctypes.memmove(staging + extent.offset, _address(slots, extent), extent.size)
         try:
             if self._is_warm and seconds is None and self._capture():
-                gpu.replay(device.graphs[self], main)
+                gpu.replay(resources.graphs[self], main)
             else:
                 began = time.monotonic()
                 self._enqueue(branching=False, timed=seconds is not None)
@@ -83,18 +87,22 @@ class Piece:
 
     def release(self) -> None:
         self._captured_at = ()
-        if self in self._device.graphs:
-            self._device.gpu.destroy_graph(self._device.graphs.pop(self))
+        if self in self._resources.graphs:
+            self._resources.gpu.destroy_graph(self._resources.graphs.pop(self))
 
     def _capture(self) -> bool:
         """Whether there is a graph for the memory as it is now."""
-        device = self._device
-        memory = device.arena.generation, device.mirror.generation, device.staging.generation
+        resources = self._resources
+        memory = (
+            resources.arena.generation,
+            resources.mirror.generation,
+            resources.staging.generation,
+        )
         if memory != self._captured_at:
             self.release()
             try:
-                device.graphs[self] = device.gpu.capture(
-                    device.streams[0], lambda: self._enqueue(branching=True, timed=False)
+                resources.graphs[self] = resources.gpu.capture(
+                    resources.streams[0], lambda: self._enqueue(branching=True, timed=False)
                 )
             except DeviceLost:
                 raise
@@ -107,34 +115,40 @@ class Piece:
 
     def _enqueue(self, *, branching: bool, timed: bool) -> None:
         """Without `branching` all goes on one stream, since the tasks' order is a valid one."""
-        device, gpu = self._device, self._device.gpu
-        main, mirror, staging = device.streams[0], device.mirror.address, device.staging.address
+        resources, gpu = self._resources, self._resources.gpu
+        main, mirror, staging = (
+            resources.streams[0],
+            resources.mirror.address,
+            resources.staging.address,
+        )
         statuses, status_bytes = self._statuses
         gpu.clear(mirror + statuses, status_bytes, main)
         for _, _, size, offset in self._uploads:
             gpu.upload(mirror + offset, staging + offset, size, main)
         numbers = {handler.task.stream for handler in self._handlers.values()} - {0}
-        branches = [device.copy_stream, *(device.streams[n] for n in numbers)] if branching else []
+        branches = (
+            [resources.copy_stream, *(resources.streams[n] for n in numbers)] if branching else []
+        )
         for branch in branches:
             self._order(main, branch)
         # The events of earlier pieces have happened, and are no part of this graph.
         recorded: set[int] = set()
         for position, handler in self._handlers.items():
             task = handler.task
-            stream = device.streams[task.stream] if branching else main
+            stream = resources.streams[task.stream] if branching else main
             if branching and isinstance(task, EventRecord):
-                gpu.record(device.event(task.event), stream)
+                gpu.record(resources.event(task.event), stream)
                 recorded.add(task.event)
             elif isinstance(task, EventWait) and task.event in recorded:
-                gpu.wait(stream, device.event(task.event))
+                gpu.wait(stream, resources.event(task.event))
             if timed:
-                gpu.record(device.event(2 * position, timed=True), stream)
+                gpu.record(resources.event(2 * position, timed=True), stream)
             handler.enqueue(stream)
             if timed:
-                gpu.record(device.event(2 * position + 1, timed=True), stream)
+                gpu.record(resources.event(2 * position + 1, timed=True), stream)
             if branching and position in self._downloads:
-                self._order(stream, device.copy_stream)
-                stream = device.copy_stream
+                self._order(stream, resources.copy_stream)
+                stream = resources.copy_stream
             for _, _, size, offset in self._downloads.get(position, ()):
                 gpu.download(staging + offset, mirror + offset, size, stream)
         for branch in branches:
@@ -142,22 +156,22 @@ class Piece:
         gpu.download(staging + statuses, mirror + statuses, status_bytes, main)
 
     def _order(self, earlier: Handle, later: Handle) -> None:
-        event = self._device.event(_HANDOVER)
-        self._device.gpu.record(event, earlier)
-        self._device.gpu.wait(later, event)
+        event = self._resources.event(_HANDOVER)
+        self._resources.gpu.record(event, earlier)
+        self._resources.gpu.wait(later, event)
 
     def _read_times(self, seconds: Array, began: float) -> None:
-        device, ended = self._device, time.monotonic()
-        origin = device.event(2 * min(self._handlers), timed=True)
+        resources, ended = self._resources, time.monotonic()
+        origin = resources.event(2 * min(self._handlers), timed=True)
         for position in self._handlers:
             for edge in (0, 1):
-                event = device.event(2 * position + edge, timed=True)
-                moment = began + device.gpu.seconds_between(origin, event)
+                event = resources.event(2 * position + edge, timed=True)
+                moment = began + resources.gpu.seconds_between(origin, event)
                 seconds[position, edge] = min(moment, ended)
 
     def _collect(self, slots: Sequence[Array]) -> list[int]:
         """Hand over what was written before the first fault, if there is one."""
-        staging, (start, size) = self._device.staging.address, self._statuses
+        staging, (start, size) = self._resources.staging.address, self._statuses
         raw, first = ctypes.string_at(staging + start, size), start // STATUS.itemsize
         statuses = np.frombuffer(raw, STATUS)
         is_clean = raw.count(0) == size

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import cast
 
 from gerund.drivers.contract import DeviceLost
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.handlers import DeviceHandler, HostHandler, Mirror, handler_factory
 from gerund.drivers.cuda.piece import Piece
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
@@ -17,10 +17,10 @@ from gerund.plan.tasks import Task
 
 
 class CudaProgram:
-    def __init__(self, device: Device, tasks: Sequence[Task]) -> None:
-        self._device, self._mirror = device, Mirror(tasks)
-        with device.entered():
-            self._handlers = distribute_tasks(tasks, handler_factory(device, self._mirror))
+    def __init__(self, resources: CudaResources, tasks: Sequence[Task]) -> None:
+        self._resources, self._mirror = resources, Mirror(tasks)
+        with resources.entered():
+            self._handlers = distribute_tasks(tasks, handler_factory(resources, self._mirror))
         self._stages = self._split()
         self._released = False
 
@@ -30,14 +30,14 @@ class CudaProgram:
         seed: int,
         seconds: Array | None = None,
     ) -> Sequence[int]:
-        device, tripped = self._device, []
-        with device.entered():
+        resources, tripped = self._resources, []
+        with resources.entered():
             if self._released:
                 raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
             # The arena too, which a failed attempt to grow it leaves empty.
-            device.arena.require(device.arena_bytes)
-            device.mirror.require(self._mirror.size)
-            device.staging.require(self._mirror.size)
+            resources.arena.require(resources.arena_bytes)
+            resources.mirror.require(self._mirror.size)
+            resources.staging.require(self._mirror.size)
             for position, stage in self._stages:
                 if isinstance(stage, Piece):
                     tripped += stage.run(slots, seconds)
@@ -50,12 +50,12 @@ class CudaProgram:
         return tripped
 
     def release(self) -> None:
-        device = self._device
-        with device.lock, contextlib.suppress(DeviceLost):
+        resources = self._resources
+        with resources.lock, contextlib.suppress(DeviceLost):
             self._released = True
             stages, handlers, self._stages, self._handlers = self._stages, self._handlers, [], []
-            if not device.closed:
-                with device.entered():
+            if not resources.closed:
+                with resources.entered():
                     for _, stage in stages:
                         stage.release()
                     release_tasks(handlers)
@@ -70,5 +70,5 @@ class CudaProgram:
                 stages += cast(list[tuple[int, HostHandler]], members)
             else:
                 first, handlers = members[0][0], [cast(DeviceHandler, h) for _, h in members]
-                stages.append((first, Piece(self._device, self._mirror, handlers, first)))
+                stages.append((first, Piece(self._resources, self._mirror, handlers, first)))
         return stages

@@ -66,12 +66,12 @@ class _Statistics(Handler[StatisticsTask]):
         target[...] = summarise(source, self.task.bins)
 
 
-class _Record(Handler[EventRecord]):
+class _RecordEvent(Handler[EventRecord]):
     def execute(self, run: Run, position: int) -> None:
         run.checker.record(self.task.stream, self.task.event)
 
 
-class _Wait(Handler[EventWait]):
+class _WaitForEvent(Handler[EventWait]):
     def waits_for(self, run: Run) -> str | None:
         return None if run.checker.is_recorded(self.task.event) else f"event {self.task.event}"
 
@@ -97,6 +97,6 @@ def handler_factory(
         HostTask: _Host,
         CopyTask: _Copy,
         StatisticsTask: _Statistics,
-        EventRecord: _Record,
-        EventWait: _Wait,
+        EventRecord: _RecordEvent,
+        EventWait: _WaitForEvent,
     }

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import (
     C_TYPES,
     check,
@@ -24,6 +23,7 @@ from gerund.drivers.cuda.kernel import (
 from gerund.drivers.cuda.kernels.attention_bodies import SCALAR, TENSOR_CORES, THREADS
 from gerund.drivers.cuda.kernels.elementwise import operand_views
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node, Value
 from gerund.graph.dtypes import HALF_TYPES
 from gerund.lower.expression import Check, Expression, check_for
@@ -58,8 +58,8 @@ class Attend(CudaKernel):
             and _feature_limit(node.input(2), form.value) <= _MOST_FEATURES
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         assert isinstance(node.form, Attention) and node.output.dtype is not None
         self._form = form = node.form
         self._depth = _feature_limit(node.input(0), form.query)
@@ -71,7 +71,7 @@ class Attend(CudaKernel):
         unrounded = Expression(form.scores.terms, Check.NONE)
         tensors, dtype = 4 + len(read), node.output.dtype
         is_half = dtype_of(node, 0) == dtype_of(node, 1) == dtype_of(node, 2) in HALF_TYPES
-        has_cores = device.gpu.architecture >= _TENSOR_CORE_ARCHITECTURE
+        has_cores = resources.gpu.architecture >= _TENSOR_CORE_ARCHITECTURE
         self._body = TENSOR_CORES if is_half and has_cores else SCALAR
         source = self._body.source.substitute(
             queries=self._body.queries_per_block,
@@ -89,7 +89,7 @@ class Attend(CudaKernel):
             mean=narrow("mean", dtype),
             check_output=check("widen(y)", check_for(node.output)),
         )
-        self._function = Function(device, source, tensors, 5 + 5 * tensors, THREADS)
+        self._function = Function(resources, source, tensors, 5 + 5 * tensors, THREADS)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, form = self.node, self._form
@@ -114,4 +114,4 @@ class Attend(CudaKernel):
         refs = [OUTPUT, *(Ref("input", index) for index in range(3)), *(v.ref for v in views)]
         blocks = batch * head_count * -(-queries // self._body.queries_per_block)
         integers = [head_count, queries, keys, depth, features, *integers]
-        return CudaLaunch([self._function.step(blocks, THREADS, refs, integers)])
+        return CudaLaunch([self._function.command(blocks, THREADS, refs, integers)])

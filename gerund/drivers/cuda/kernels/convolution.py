@@ -6,22 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from gerund.drivers.cuda.cudnn import Correlation, Geometry
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import supports_expression
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
     SINGLE_OR_HALF,
+    Command,
     CudaKernel,
     CudaLaunch,
     Known,
     Ref,
     Scratch,
-    Step,
     check_sizes,
     clearing,
 )
 from gerund.drivers.cuda.kernels.elementwise import Map, View, copier, operand_views
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Array, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.fuse.convolution import Convolution
@@ -47,19 +47,21 @@ class ConvolutionKernel(CudaKernel):
             and len({vector.shape for vector in _per_channel(form)}) <= 1
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         assert isinstance(node.form, Convolution)
         self._form = form = node.form
-        self._library, dtype = device.cudnn, dtype_of(node)
+        self._library, dtype = resources.cudnn, dtype_of(node)
         self._transposed = form.node.op_type == "ConvTranspose"
-        self._is_channels_last, rank = device.uses_tensor_cores(dtype), form.weights.ndim
+        self._is_channels_last, rank = resources.uses_tensor_cores(dtype), form.weights.ndim
         self._layout = channels_last(rank) if self._is_channels_last else tuple(range(rank))
-        self._weights = Ref("fixed", offset=device.keep(form.weights.transpose(self._layout)))
-        self._vectors = [Ref("fixed", offset=device.keep(vector)) for vector in _affine(form)]
+        self._weights = Ref("fixed", offset=resources.keep(form.weights.transpose(self._layout)))
+        self._vectors = [Ref("fixed", offset=resources.keep(vector)) for vector in _affine(form)]
         result = ("{0}", "{0} + {1}", "fmaf({0}, {2}, {1})")[len(self._vectors)]
-        self._finish = Map(device, form.epilogue, [dtype, *[FLOAT32] * len(self._vectors)], result)
-        self._copier = copier(device, dtype)
+        self._finish = Map(
+            resources, form.epilogue, [dtype, *[FLOAT32] * len(self._vectors)], result
+        )
+        self._copier = copier(resources, dtype)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         form, dtype, image, shape = self._form, dtype_of(self.node), inputs[0], outputs[0]
@@ -68,7 +70,7 @@ class ConvolutionKernel(CudaKernel):
         if 0 in image or shape != (image[0], filters, *window.output):
             raise Unfit("the image is empty, or the epilogue makes the result larger")
         check_sizes(*((number,) for numbers in window for number in numbers))
-        scratch, steps, padding = Scratch(), list[Step](), window.begin
+        scratch, commands, padding = Scratch(), list[Command](), window.begin
         source = View(Ref("input"), strides_of(image, self.node.input(0).layout))
         is_even = _pads_evenly(window, *((shape, image) if self._transposed else (image, shape)))
         if not is_even and self._transposed:
@@ -77,7 +79,7 @@ class ConvolutionKernel(CudaKernel):
             start = (0,) * len(padding) if is_even else padding
             padding = padding if is_even else (0,) * len(padding)
             staged = image if is_even else _padded(image, window)
-            source = self._stage(source, image, staged, start, scratch, steps)
+            source = self._stage(source, image, staged, start, scratch, commands)
             image = staged
 
         target, dense = strides_of(shape, self.node.output.layout), strides_of(shape, self._layout)
@@ -86,24 +88,24 @@ class ConvolutionKernel(CudaKernel):
         geometry = Geometry(
             image, form.weights.shape, shape, padding, window.strides, window.dilations, groups
         )
-        with self.device.entered():
+        with self.resources.entered():
             correlation = Correlation(
                 self._library,
                 _with_height(geometry) if len(image) == 3 else geometry,
                 dtype,
                 channels_last=self._is_channels_last,
                 transposed=self._transposed,
-                tf32=self.device.tf32,
+                tf32=self.resources.tf32,
             )
         workspace = scratch.take(correlation.workspace_bytes)
-        steps.append(Step(correlation.enqueue, (workspace, source.ref, self._weights, raw)))
+        commands.append(Command(correlation.enqueue, (workspace, source.ref, self._weights, raw)))
         by_channel = [int(axis == 1) for axis in range(len(shape))]
         views = [
             *(View(OUTPUT, target), View(raw, dense)),
             *(View(vector, by_channel) for vector in self._vectors),
             *operand_views(self.node, form.epilogue, inputs, shape),
         ]
-        return CudaLaunch([*steps, self._finish.step(shape, views)], scratch.size)
+        return CudaLaunch([*commands, self._finish.command(shape, views)], scratch.size)
 
     def _stage(
         self,
@@ -112,19 +114,19 @@ class ConvolutionKernel(CudaKernel):
         staged: Sizes,
         start: Sizes,
         scratch: Scratch,
-        steps: list[Step],
+        commands: list[Command],
     ) -> View:
-        """Add the steps that copy the image, in cuDNN's layout, to `start` in a frame of zeros."""
+        """Add commands that copy the image, in cuDNN's layout, to `start` in a frame of zeros."""
         check_sizes(staged)
         itemsize = dtype_of(self.node).itemsize
         size = math.prod(staged) * itemsize
         frame = View(scratch.take(size), strides_of(staged, self._layout))
 
         if staged != image:
-            steps.append(clearing(self.device, frame.ref, size))
+            commands.append(clearing(self.resources, frame.ref, size))
         corner = sum(i * step for i, step in zip(start, frame.strides[2:], strict=True))
         inside = frame.ref._replace(offset=frame.ref.offset + corner * itemsize)
-        steps.append(self._copier.step(image, [View(inside, frame.strides), source]))
+        commands.append(self._copier.command(image, [View(inside, frame.strides), source]))
         return frame
 
 

@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import C_TYPES, emit_expression, narrow, supports_expression
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
+    Command,
     CudaKernel,
     CudaLaunch,
     Function,
     Known,
     Ref,
-    Step,
     walk,
     walk_length,
 )
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import DType, Node
 from gerund.lower.expression import RESULT, Check, Elementwise, Expression, Term
 from gerund.plan.layouts import coalesce, strides_of
@@ -56,7 +56,7 @@ class Map:
 
     def __init__(
         self,
-        device: Device,
+        resources: CudaResources,
         expression: Expression,
         sources: Sequence[DType] = (),
         result: str = "{0}",
@@ -92,9 +92,9 @@ class Map:
 #pragma unroll
   for (int j = 0; j < 4; j++) y.lane[j] = {stored};
   {f"store_quad(({output}*)a.p[0] + at[0], step[0], n, y);" if stores else ""}"""
-        self._function = Function(device, body, count, 2 + count + walk_length(count + 1))
+        self._function = Function(resources, body, count, 2 + count + walk_length(count + 1))
 
-    def step(self, shape: Sequence[int], views: Sequence[View]) -> Step:
+    def command(self, shape: Sequence[int], views: Sequence[View]) -> Command:
         (size, *steps), *outer = coalesce(shape, [view.strides for view in views])
         # One more stride counts the position along the innermost axis.
         axes = [(-(-size // 4), *(4 * step for step in steps), 4), *((*axis, 0) for axis in outer)]
@@ -111,10 +111,10 @@ def moved_as(dtype: DType, check: Check) -> DType:
     return np.dtype(f"u{dtype.itemsize}") if check is Check.NONE else dtype
 
 
-def copier(device: Device, dtype: DType, check: Check = Check.NONE) -> Map:
+def copier(resources: CudaResources, dtype: DType, check: Check = Check.NONE) -> Map:
     """Takes a target and a source."""
     moved = moved_as(dtype, check)
-    return Map(device, Expression((Term(RESULT, moved),), check), [moved])
+    return Map(resources, Expression((Term(RESULT, moved),), check), [moved])
 
 
 class ElementwiseKernel(CudaKernel):
@@ -124,14 +124,14 @@ class ElementwiseKernel(CudaKernel):
     def supports(node: Node) -> bool:
         return isinstance(node.form, Elementwise) and supports_expression(node.form.expression)
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         assert isinstance(node.form, Elementwise)
         self._expression = node.form.expression
-        self._map = Map(device, self._expression)
+        self._map = Map(resources, self._expression)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         shape = outputs[0]
         output = View(OUTPUT, strides_of(shape, self.node.output.layout))
         operands = operand_views(self.node, self._expression, inputs, shape)
-        return CudaLaunch([self._map.step(shape, [output, *operands])])
+        return CudaLaunch([self._map.command(shape, [output, *operands])])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import C_TYPES, check, element
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
@@ -16,6 +15,7 @@ from gerund.drivers.cuda.kernel import (
     walk_length,
 )
 from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops.core.operator import dtype_of
@@ -33,8 +33,8 @@ class Gather(CudaKernel):
         is_gather = not node.domain and node.op_type in ("Gather", "GatherElements")
         return is_gather and is_copyable(dtype_of(node))
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         stored = check_for(node.output)
         moved = moved_as(dtype_of(node), stored)
         body = f"""
@@ -48,7 +48,7 @@ class Gather(CudaKernel):
   const auto y = is_inside ? {element(1, moved, "at[1] + index * a.n[2]")} : {C_TYPES[moved]}();
   {element(0, moved, "at[0]")} = y;
   {check("widen(y)", stored)}"""
-        self._function = Function(device, body, 3, 3 + walk_length(3))
+        self._function = Function(resources, body, 3, 3 + walk_length(3))
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, (data, indices), shape = self.node, inputs, outputs[0]

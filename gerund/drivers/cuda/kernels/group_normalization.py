@@ -3,21 +3,21 @@
 import math
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import element, literal
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
     SINGLE_OR_HALF,
+    Command,
     CudaKernel,
     CudaLaunch,
     Known,
     Ref,
     Scratch,
-    Step,
     check_sizes,
 )
 from gerund.drivers.cuda.kernels.elementwise import Map, View
 from gerund.drivers.cuda.kernels.rows import Rows
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT64
 from gerund.lower.expression import RESULT, Expression, Term, check_for
@@ -46,8 +46,8 @@ class GroupNormalization(CudaKernel):
             and all(lies_as(v, None) or lies_channels_last(v) for v in (node.input(0), node.output))
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype = dtype_of(node)
         # A part's moments are its count of elements, their sum and the sum of their squares.
         sum_part = f"""
@@ -71,10 +71,10 @@ class GroupNormalization(CudaKernel):
   if (first) return;
   ((f32*)a.p[0])[base[0]] = mean;
   ((f32*)a.p[1])[base[1]] = 1 / sqrt(variance + {literal(epsilon(node), FLOAT64)});"""
-        self._sum_part, self._join = Rows(device, 2, sum_part), Rows(device, 3, join)
+        self._sum_part, self._join = Rows(resources, 2, sum_part), Rows(resources, 3, join)
         stored = Expression((Term(RESULT, dtype),), check_for(node.output))
         sources = [dtype, FLOAT32, FLOAT32, dtype, dtype]
-        self._apply = Map(device, stored, sources, "fmaf(({0} - {1}) * {2}, {3}, {4})")
+        self._apply = Map(resources, stored, sources, "fmaf(({0} - {1}) * {2}, {3}, {4})")
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, scratch, (batch, channels, *sides) = self.node, Scratch(), inputs[0]
@@ -98,16 +98,16 @@ class GroupNormalization(CudaKernel):
             *(View(ref, (groups, 1, 0, 0)) for ref in (means, factors)),
             *(View(Ref("input", position), affine) for position in (1, 2)),
         ]
-        steps = [
+        commands = [
             *self._sum_parts(shape, per_part, image, moments),
-            *self._join.launch(by_part[:3], [1], [*joined, moments]).steps,
-            self._apply.step(shape, applied),
+            *self._join.launch(by_part[:3], [1], [*joined, moments]).commands,
+            self._apply.command(shape, applied),
         ]
-        return CudaLaunch(steps, scratch.size)
+        return CudaLaunch(commands, scratch.size)
 
-    def _sum_parts(self, shape: Sizes, per_part: int, image: View, moments: View) -> list[Step]:
+    def _sum_parts(self, shape: Sizes, per_part: int, image: View, moments: View) -> list[Command]:
         """The whole parts, and then the pixels that are left over."""
-        (batch, groups, channels, pixels), steps = shape, list[Step]()
+        (batch, groups, channels, pixels), commands = shape, list[Command]()
         per_image, per_group, per_channel, per_pixel = image.strides
         strides = per_image, per_part * per_pixel, per_group, per_channel, per_pixel
         folded = sorted((3, 4), key=strides.__getitem__)
@@ -119,8 +119,8 @@ class GroupNormalization(CudaKernel):
                 skipped = first * strides[1] * dtype_of(self.node).itemsize
                 views = target, View(Ref("input", 0, skipped), strides)
                 sizes = batch, count, groups, channels, length
-                steps += self._sum_part.launch(sizes, folded, views).steps
-        return steps
+                commands += self._sum_part.launch(sizes, folded, views).commands
+        return commands
 
 
 def _grouped_strides(value: Value, shape: Sizes) -> list[int]:

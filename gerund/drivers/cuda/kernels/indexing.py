@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import C_TYPES, check, element
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
+    Command,
     CudaKernel,
     CudaLaunch,
     Function,
     Known,
     Ref,
-    Step,
     clearing,
 )
 from gerund.drivers.cuda.kernels.elementwise import View, copier, is_copyable, moved_as
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops.core.operator import dtype_of
@@ -35,7 +35,7 @@ class _Lookup:
     `is_inside` is false, and neither `place` nor `placed` may be used.
     """
 
-    def __init__(self, device: Device, node: Node, tensors: int, body: str) -> None:
+    def __init__(self, resources: CudaResources, node: Node, tensors: int, body: str) -> None:
         head = f"""
   const int listed = thread_number(), length = a.n[1], depth = a.n[3];
   if (listed >= a.n[0]) return;
@@ -49,9 +49,9 @@ class _Lookup:
     if (is_inside) place = place * size + index; else fault(a.status, given);
   }}
   const int placed = is_inside ? place * length + listed % length : 0;"""
-        self._function = Function(device, head + body, tensors, 4 + _DEEPEST)
+        self._function = Function(resources, head + body, tensors, 4 + _DEEPEST)
 
-    def step(self, slices: Slices, *refs: Ref) -> Step:
+    def command(self, slices: Slices, *refs: Ref) -> Command:
         number, per_batch, length, sizes = slices
         if len(sizes) > _DEEPEST:
             raise Unfit("the tuples are too long")
@@ -66,19 +66,21 @@ class GatherND(CudaKernel):
     def supports(node: Node) -> bool:
         return not node.domain and node.op_type == "GatherND" and is_copyable(dtype_of(node))
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         stored = check_for(node.output)
         moved = moved_as(dtype_of(node), stored)
         body = f"""
   const auto y = is_inside ? {element(1, moved, "placed")} : {C_TYPES[moved]}();
   {element(0, moved, "listed")} = y;
   {check("widen(y)", stored)}"""
-        self._gather = _Lookup(device, node, 3, body)
+        self._gather = _Lookup(resources, node, 3, body)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         slices = named_slices(self.node, *inputs)
-        return CudaLaunch([self._gather.step(slices, OUTPUT, Ref("input"))], explain=slices.explain)
+        return CudaLaunch(
+            [self._gather.command(slices, OUTPUT, Ref("input"))], explain=slices.explain
+        )
 
 
 class ScatterND(CudaKernel):
@@ -95,8 +97,8 @@ class ScatterND(CudaKernel):
             and node.attrs.get("reduction", "none") == "none"
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, stored = dtype_of(node), check_for(node.output)
         moved = moved_as(dtype, stored)
         claim = "\n  if (is_inside) atomicMax((int*)a.p[0] + place, slice);"
@@ -104,18 +106,21 @@ class ScatterND(CudaKernel):
   if (!is_inside || ((int*)a.p[2])[place] != slice) return;
   const auto y = {element(0, moved, "placed")} = {element(1, moved, "listed")};
   {check("widen(y)", stored)}"""
-        self._copier = copier(device, dtype, stored)
-        self._claim, self._write = _Lookup(device, node, 2, claim), _Lookup(device, node, 4, write)
+        self._copier = copier(resources, dtype, stored)
+        self._claim, self._write = (
+            _Lookup(resources, node, 2, claim),
+            _Lookup(resources, node, 4, write),
+        )
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         slices, size = named_slices(self.node, *inputs[:2]), math.prod(outputs[0])
-        steps = [self._copier.step([size], [View(OUTPUT, [1]), View(Ref("input"), [1])])]
+        commands = [self._copier.command([size], [View(OUTPUT, [1]), View(Ref("input"), [1])])]
         if not slices.number:
-            return CudaLaunch(steps)
+            return CudaLaunch(commands)
         claims = 4 * (size // slices.length)
-        steps += (
-            clearing(self.device, _SCRATCH, claims),
-            self._claim.step(slices._replace(length=1), _SCRATCH),
-            self._write.step(slices, OUTPUT, Ref("input", 2), _SCRATCH),
+        commands += (
+            clearing(self.resources, _SCRATCH, claims),
+            self._claim.command(slices._replace(length=1), _SCRATCH),
+            self._write.command(slices, OUTPUT, Ref("input", 2), _SCRATCH),
         )
-        return CudaLaunch(steps, claims, slices.explain)
+        return CudaLaunch(commands, claims, slices.explain)

@@ -7,20 +7,20 @@ from itertools import product
 import numpy as np
 
 from gerund.drivers.cuda.cublaslt import Matrices, Multiplication
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import supports_expression
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
     SINGLE_OR_HALF,
+    Command,
     CudaKernel,
     CudaLaunch,
     Known,
     Ref,
     Scratch,
-    Step,
 )
 from gerund.drivers.cuda.kernels.elementwise import Map, View, operand_views
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32
 from gerund.lower.expression import OPERAND, RESULT, Check, Expression, Term
@@ -47,19 +47,19 @@ class MatMul(CudaKernel):
             and all(value.layout is None for value in (*node.inputs, node.output) if value)
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         assert isinstance(node.form, Product)
-        self._form, self._library = node.form, device.cublaslt
+        self._form, self._library = node.form, resources.cublaslt
         epilogue, dtype = node.form.epilogue, dtype_of(node)
         self._bias = _bias(node, epilogue)
         self._finish: Map | None = None
         self._is_direct = self._bias is not None or len(epilogue.terms) == 1
         if not self._is_direct:
-            self._finish = Map(device, epilogue, [FLOAT32])
-        elif device.guard:
+            self._finish = Map(resources, epilogue, [FLOAT32])
+        elif resources.guard:
             look = Expression((Term(RESULT, dtype),), epilogue.stored)
-            self._finish = Map(device, look, [dtype], stores=False)
+            self._finish = Map(resources, look, [dtype], stores=False)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         form, dtype, shape = self._form, dtype_of(self.node), outputs[0]
@@ -92,9 +92,9 @@ class MatMul(CudaKernel):
         )
         alignment = math.gcd(ALIGNMENT, *(jump for axis in jumps for jump in axis))
         bias = [] if self._bias is None else [Ref("input", self._bias)]
-        with self.device.entered():
+        with self.resources.entered():
             multiplication = Multiplication(
-                self._library, matrices, count, alignment, bias=bool(bias), tf32=self.device.tf32
+                self._library, matrices, count, alignment, bias=bool(bias), tf32=self.resources.tf32
             )
         workspace, launched = scratch.take(multiplication.workspace_bytes), []
         for index in product(*(range(axis[0]) for axis in outer)):
@@ -102,13 +102,15 @@ class MatMul(CudaKernel):
                 ref._replace(offset=sum(i * j[t] for i, j in zip(index, jumps, strict=True)))
                 for t, ref in enumerate(refs)
             )
-            launched.append(Step(multiplication.enqueue, (workspace, left, right, result, *bias)))
+            launched.append(
+                Command(multiplication.enqueue, (workspace, left, right, result, *bias))
+            )
         if self._finish:
             dense = strides_of(shape, None)
             views = [View(OUTPUT, dense), View(raw, dense)]
             if not self._is_direct:
                 views += operand_views(self.node, form.epilogue, inputs, shape)
-            launched.append(self._finish.step(shape, views))
+            launched.append(self._finish.command(shape, views))
         return CudaLaunch(launched, scratch.size)
 
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.kernel import OUTPUT, CudaKernel, CudaLaunch, Known, Ref, operands
 from gerund.drivers.cuda.kernels.elementwise import View, copier, is_copyable
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops import movement
@@ -33,14 +33,14 @@ class Movement(CudaKernel):
             and is_copyable(dtype_of(node))
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
-        self._copiers = [copier(device, dtype_of(node), check_for(v)) for v in node.outputs if v]
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
+        self._copiers = [copier(resources, dtype_of(node), check_for(v)) for v in node.outputs if v]
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         return CudaLaunch(
             [
-                self._copiers[target.ref.position].step(shape, (target, source))
+                self._copiers[target.ref.position].command(shape, (target, source))
                 for shape, target, source in self._copies(inputs, outputs, known)
                 if math.prod(shape)
             ]

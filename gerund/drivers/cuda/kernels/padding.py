@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from types import MappingProxyType
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import check, element
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
@@ -20,6 +19,7 @@ from gerund.drivers.cuda.kernel import (
 )
 from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops.core.operator import dtype_of
@@ -48,14 +48,14 @@ class Pad(CudaKernel):
             and is_copyable(dtype_of(node))
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         mode, stored = pad_mode(node), check_for(node.output)
         moved = moved_as(dtype_of(node), stored)
         if node.optional_input(2):
             self._fill = Ref("input", 2)
         else:
-            self._fill = Ref("fixed", offset=device.keep(default_fill(node, dtype_of(node))))
+            self._fill = Ref("fixed", offset=resources.keep(default_fill(node, dtype_of(node))))
         body = f"""
   const auto reflected = [](u32 p, u32 period) -> int {{
     return least(p % period, period - p % period);
@@ -74,7 +74,9 @@ class Pad(CudaKernel):
   const auto y = is_filled ? {element(2, moved, "0")} : {element(1, moved, "at[1]")};
   {element(0, moved, "at[0]")} = y;
   {check("widen(y)", stored)}"""
-        self._function = Function(device, body, 3, 2 + 3 * _MOST_AXES + walk_length(2 + _MOST_AXES))
+        self._function = Function(
+            resources, body, 3, 2 + 3 * _MOST_AXES + walk_length(2 + _MOST_AXES)
+        )
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, sizes, shape = self.node, inputs[0], outputs[0]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import check, element, narrow
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
@@ -18,6 +17,7 @@ from gerund.drivers.cuda.kernel import (
     walk,
     walk_length,
 )
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.lower.expression import check_for
 from gerund.ops.core.operator import dtype_of
@@ -41,8 +41,8 @@ class Pool(CudaKernel):
             and not any(node.outputs[1:])
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, rank = dtype_of(node), (node.input(0).rank or 0) - 2
         is_max = node.op_type == "MaxPool"
         counts_padding = not is_max and bool(node.attrs.get("count_include_pad"))
@@ -73,7 +73,7 @@ class Pool(CudaKernel):
   {"}" * rank}
   const auto y = {element(0, dtype, "at[0]")} = {narrow(result, dtype)};
   {check("widen(y)", check_for(node.output))}"""
-        self._function = Function(device, body, 2, 1 + _PER_AXIS * rank + walk_length(2 + rank))
+        self._function = Function(resources, body, 2, 1 + _PER_AXIS * rank + walk_length(2 + rank))
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         image, shape = inputs[0], outputs[0]

@@ -6,7 +6,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import check, element, narrow
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
@@ -23,6 +22,7 @@ from gerund.drivers.cuda.kernel import (
 )
 from gerund.drivers.cuda.kernels.elementwise import is_copyable, moved_as
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Array, Node
 from gerund.lower.expression import check_for
 from gerund.ops.core.operator import dtype_of
@@ -46,8 +46,8 @@ class Resize(CudaKernel):
             return False
         return dtype_of(node) in SINGLE_OR_HALF if blends(node) else is_copyable(dtype_of(node))
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, stored = dtype_of(node), check_for(node.output)
         if blends(node):
             y = narrow("blend(t0, a.n[1], at[1], plane)", dtype)
@@ -70,7 +70,7 @@ class Resize(CudaKernel):
   const auto plane = [&](int start) {{ return blend(t1, a.n[2], start, line); }};
   const auto y = {element(0, dtype, "at[0]")} = {y};
   {check("widen(y)", stored)}"""
-        self._function = Function(device, body, 2 + _AXES, 1 + _AXES + walk_length(2 + _AXES))
+        self._function = Function(resources, body, 2 + _AXES, 1 + _AXES + walk_length(2 + _AXES))
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, shape = self.node, outputs[0]
@@ -90,8 +90,8 @@ class Resize(CudaKernel):
         starts = accumulate((table.nbytes for table in tables[:-1]), initial=0)
         refs = OUTPUT, Ref("input"), *(Ref("table", offset=start) for start in starts)
         integers = *(table.shape[1] for table in tables), *walk(axes)
-        step = self._function.spread(math.prod(shape), refs, integers)
-        return CudaLaunch([step], tables=[np.concatenate(tables, axis=None)])
+        command = self._function.spread(math.prod(shape), refs, integers)
+        return CudaLaunch([command], tables=[np.concatenate(tables, axis=None)])
 
 
 def _table(taps: Taps, stride: int) -> Array:

@@ -7,7 +7,6 @@ from types import MappingProxyType
 
 import numpy as np
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import (
     C_TYPES,
     check,
@@ -31,6 +30,7 @@ from gerund.drivers.cuda.kernel import (
 )
 from gerund.drivers.cuda.kernels.elementwise import View, operand_views
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.graph.dtypes import BOOL, FLOAT32, FLOAT64, FLOAT_TYPES, INT64
 from gerund.lower.expression import Check, check_for
@@ -52,7 +52,7 @@ class Rows:
     row, `base` for the offsets of the row itself, `columns`, and `width` for `across`.
     """
 
-    def __init__(self, device: Device, tensors: int, body: str) -> None:
+    def __init__(self, resources: CudaResources, tensors: int, body: str) -> None:
         length = walk_length(tensors)
         head = f"""
   const int columns = a.n[1], width = a.n[2], first = width == 1 ? 0 : threadIdx.x;
@@ -69,7 +69,7 @@ class Rows:
       visit(at);
     }}
   }};"""
-        self._function = Function(device, head + body, tensors, 3 + 2 * length, _WIDEST)
+        self._function = Function(resources, head + body, tensors, 3 + 2 * length, _WIDEST)
 
     def launch(self, shape: Sizes, folded: Collection[int], views: Sequence[View]) -> CudaLaunch:
         if 0 in shape:
@@ -85,7 +85,9 @@ class Rows:
         if columns <= (_STRIDED_ROW if is_strided else _SHORT_ROW):
             return CudaLaunch([self._function.spread(rows, refs, (columns, 1, *walks))])
         width = min(-(-columns // 128) * 32, _WIDEST)
-        return CudaLaunch([self._function.step(rows, width, refs, (rows, columns, width, *walks))])
+        return CudaLaunch(
+            [self._function.command(rows, width, refs, (rows, columns, width, *walks))]
+        )
 
 
 def _output(node: Node, shape: Sizes) -> View:
@@ -108,8 +110,8 @@ class Normalize(CudaKernel):
             and all(map(supports_expression, (form.prologue, form.epilogue)))
         )
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         assert isinstance(node.form, Normalization)
         self._form = form = node.form
         terms = (*form.prologue.operands, *form.epilogue.operands)
@@ -131,7 +133,7 @@ class Normalize(CudaKernel):
   each([&](const int* at) {{
     {element(0, form.epilogue.dtype, "at[0]")} = {narrow(y, form.epilogue.dtype)};
   }});"""
-        self._rows = Rows(device, 1 + len(terms), body)
+        self._rows = Rows(resources, 1 + len(terms), body)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         form, shape = self._form, outputs[0]
@@ -151,8 +153,8 @@ class Softmax(CudaKernel):
         is_softmax = not node.domain and node.op_type in ("Softmax", "LogSoftmax")
         return is_softmax and dtype_of(node) in SINGLE_OR_HALF
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, is_log = dtype_of(node), node.op_type == "LogSoftmax"
         y = "x(at) - peak - log1p(rest + (peaks - 1))" if is_log else "exp(x(at) - peak) / total"
         # Counting the peaks apart keeps the digits of a logarithm near zero.
@@ -176,7 +178,7 @@ class Softmax(CudaKernel):
     const auto y = {element(0, dtype, "at[0]")} = {narrow(y, dtype)};
     {check("widen(y)", check_for(node.output))}
   }});"""
-        self._rows = Rows(device, 2, body)
+        self._rows = Rows(resources, 2, body)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, shape = self.node, inputs[0]
@@ -209,8 +211,8 @@ class Reduce(CudaKernel):
         allowed = C_TYPES if node.op_type in _ANY_TYPE else FLOAT_TYPES
         return not node.domain and node.op_type in _REDUCTIONS and dtype_of(node) in allowed
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, (term, fold, finish) = dtype_of(node), _REDUCTIONS[node.op_type]
         if dtype in FLOAT_TYPES:
             wide, low, high = FLOAT64, -math.inf, math.inf
@@ -231,7 +233,7 @@ class Reduce(CudaKernel):
   if (first) return;
   const auto y = {element(0, dtype, "base[0]")} = {narrow(finish, dtype)};
   {check("widen(y)", check_for(node.output))}"""
-        self._rows = Rows(device, 2, body)
+        self._rows = Rows(resources, 2, body)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         node, shape = self.node, inputs[0]

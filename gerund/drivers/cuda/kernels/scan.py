@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import C_TYPES, check, element, held, narrow
 from gerund.drivers.cuda.kernel import (
     OUTPUT,
@@ -17,6 +16,7 @@ from gerund.drivers.cuda.kernel import (
 from gerund.drivers.cuda.kernels.elementwise import View
 from gerund.drivers.cuda.kernels.rows import Rows
 from gerund.drivers.cuda.library import Unfit
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT_TYPES, INT64
 from gerund.lower.expression import Check, check_for
@@ -36,8 +36,8 @@ class RunningTotal(CudaKernel):
         is_running = not node.domain and node.op_type in ("CumSum", "CumProd")
         return is_running and dtype_of(node) in C_TYPES
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         dtype, is_product = dtype_of(node), node.op_type == "CumProd"
         exclusive, reverse = (bool(node.attrs.get(name)) for name in ("exclusive", "reverse"))
         # Signed overflow is undefined in C, so integers wrap around as unsigned ones.
@@ -54,7 +54,7 @@ class RunningTotal(CudaKernel):
     const auto y = {element(0, dtype, "at")} = {narrow("before" if exclusive else "total", dtype)};
     {check("widen(y)", check_for(node.output))}
   }}"""
-        self._function = Function(device, body, 2, 3)
+        self._function = Function(resources, body, 2, 3)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         shape, given = inputs[0], known[1]
@@ -75,8 +75,8 @@ class FindExtreme(CudaKernel):
         is_search = not node.domain and node.op_type in ("ArgMax", "ArgMin")
         return is_search and dtype_of(node) in C_TYPES
 
-    def __init__(self, node: Node, device: Device) -> None:
-        super().__init__(node, device)
+    def __init__(self, node: Node, resources: CudaResources) -> None:
+        super().__init__(node, resources)
         source, dtype = node.input(0), dtype_of(node)
         # Shuffles move nothing narrower than an int.
         wide = "i32" if dtype not in FLOAT_TYPES and dtype.itemsize < 4 else held(dtype)
@@ -98,7 +98,7 @@ class FindExtreme(CudaKernel):
   }});
   position = across(width, position, {pick}());
   if (!first) {element(0, INT64, "base[0]")} = position;"""
-        self._rows = Rows(device, 3, body)
+        self._rows = Rows(resources, 3, body)
 
     def fit(self, inputs: Sequence[Sizes], outputs: Sequence[Sizes], known: Known) -> CudaLaunch:
         shape = inputs[0]

@@ -1,8 +1,8 @@
 """A `StatisticsTask`: blocks summarise parts, one block joins them, and then bins are counted."""
 
-from gerund.drivers.cuda.device import Device
 from gerund.drivers.cuda.emitter import element
-from gerund.drivers.cuda.kernel import OUTPUT, Function, Ref, Step, check_sizes, clearing
+from gerund.drivers.cuda.kernel import OUTPUT, Command, Function, Ref, check_sizes, clearing
+from gerund.drivers.cuda.resources import CudaResources
 from gerund.graph import DType
 
 _THREADS = 256
@@ -31,7 +31,7 @@ _JOIN = """
 
 
 class Statistics:
-    def __init__(self, device: Device, dtype: DType) -> None:
+    def __init__(self, resources: CudaResources, dtype: DType) -> None:
         summarise = f"""
     const f64 x = widen({element(1, dtype, "i")});
     if (is_finite(x)) {{
@@ -51,26 +51,26 @@ class Statistics:
   if (!is_finite(x)) return;
   const int bin = width > 0 ? (int)((x / 2 - s[0] / 2) / width * a.n[1]) : 0;
   atomicAdd(s + 6 + least(bin, a.n[1] - 1), 1.0);"""
-        self._device, self._count_bins = device, count_bins
-        self._summarise = Function(device, _START + summarise + _END, 2, 1)
-        self._join = Function(device, _START + _JOIN + _END, 2, 1)
+        self._resources, self._count_bins = resources, count_bins
+        self._summarise = Function(resources, _START + summarise + _END, 2, 1)
+        self._join = Function(resources, _START + _JOIN + _END, 2, 1)
 
-    def steps(self, count: int, bins: int) -> list[Step]:
+    def commands(self, count: int, bins: int) -> list[Command]:
         check_sizes((count,))
-        steps = self._six_numbers(count)
+        commands = self._six_numbers(count)
         if bins:
-            steps.append(clearing(self._device, Ref("output", offset=6 * 8), bins * 8))
+            commands.append(clearing(self._resources, Ref("output", offset=6 * 8), bins * 8))
         if bins and count:
             # Few ask for a histogram, so it is not compiled at load.
-            function = Function(self._device, self._count_bins, 2, 2)
-            steps.append(function.spread(count, (OUTPUT, Ref("input")), (bins,)))
-        return steps
+            function = Function(self._resources, self._count_bins, 2, 2)
+            commands.append(function.spread(count, (OUTPUT, Ref("input")), (bins,)))
+        return commands
 
-    def _six_numbers(self, count: int) -> list[Step]:
+    def _six_numbers(self, count: int) -> list[Command]:
         blocks = min(-(-count // (_THREADS * _PER_THREAD)), _MOST_BLOCKS)
         if blocks <= 1:
-            return [self._summarise.step(1, _THREADS, (OUTPUT, Ref("input")), (count,))]
+            return [self._summarise.command(1, _THREADS, (OUTPUT, Ref("input")), (count,))]
         return [
-            self._summarise.step(blocks, _THREADS, (Ref("scratch"), Ref("input")), (count,)),
-            self._join.step(1, _THREADS, (OUTPUT, Ref("scratch")), (blocks,)),
+            self._summarise.command(blocks, _THREADS, (Ref("scratch"), Ref("input")), (count,)),
+            self._join.command(1, _THREADS, (OUTPUT, Ref("scratch")), (blocks,)),
         ]

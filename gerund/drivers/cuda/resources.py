@@ -43,7 +43,7 @@ class Region:
             self._free(address)
 
 
-class Device:
+class CudaResources:
     """Apart from `close`, its methods are for use inside `entered`."""
 
     def __init__(self, ordinal: int, options: DriverOptions) -> None:
