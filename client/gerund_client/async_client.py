@@ -39,8 +39,10 @@ class AsyncClient(BaseClient):
         shapes: Iterable[loading.Shapes] = (),
         **options: Any,
     ) -> ModelInfo:
-        steps = loading.load(self._endpoint, path, name, progress, optimisation, shapes, options)
-        return await self._run(steps)
+        operation = loading.load(
+            self._endpoint, path, name, progress, optimisation, shapes, options
+        )
+        return await self._run(operation)
 
     async def load_stored(self, name: str) -> ModelInfo:
         return await self._run(self._load_stored(name))
@@ -59,8 +61,8 @@ class AsyncClient(BaseClient):
         keep: Mapping[str, str] | None = None,
         kept: str | None = None,
     ) -> Outputs:
-        steps = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
-        return await self._run(steps)
+        operation = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
+        return await self._run(operation)
 
     async def release(self, name: str, kept: str) -> None:
         await self._run(self._endpoint.ask("release", model=name, kept=kept))

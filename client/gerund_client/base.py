@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gerund.wire.codec import Fields
 from gerund.wire.messages import check_keys
 from gerund.wire.models import ModelInfo
-from gerund_client.steps import Endpoint, Steps
+from gerund_client.operations import Endpoint, Operation
 
 if TYPE_CHECKING:
     from gerund_client.inference import Inference
@@ -29,11 +29,11 @@ class BaseClient:
 
         return Inference(self._endpoint)
 
-    def _list(self, timeout: float | None) -> Steps[list[ModelInfo]]:
+    def _list(self, timeout: float | None) -> Operation[list[ModelInfo]]:
         result = yield from self._endpoint.ask("list", timeout)
         return [ModelInfo.from_wire(model) for model in result["models"]]
 
-    def _load_stored(self, name: str) -> Steps[ModelInfo]:
+    def _load_stored(self, name: str) -> Operation[ModelInfo]:
         result = yield from self._endpoint.ask("load_stored", model=name)
         return ModelInfo.from_wire(result["model"])
 
@@ -43,7 +43,7 @@ class BaseClient:
         plan: bool,
         shapes: Mapping[str, Iterable[int]] | None,
         timeout: float | None,
-    ) -> Steps[Fields]:
+    ) -> Operation[Fields]:
         sizes = {key: [int(size) for size in shape] for key, shape in (shapes or {}).items()}
         check_keys("shapes", sizes)
         return self._endpoint.ask("inspect", timeout, model=name, plan=plan, shapes=sizes)

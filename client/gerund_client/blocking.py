@@ -1,4 +1,4 @@
-"""Runs steps by blocking the calling thread."""
+"""Runs an operation by blocking the calling thread."""
 
 import math
 import select
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gerund.wire.codec import Frame
 from gerund_client.connection import Connection
-from gerund_client.steps import Receive, Steps
+from gerund_client.operations import Operation, Receive
 
 T = TypeVar("T")
 
@@ -26,21 +26,21 @@ class BlockingRunner:
         self._being_read: set[Connection] = set()
         self._followers = 0
 
-    def run(self, steps: Steps[T]) -> T:
+    def run(self, operation: Operation[T]) -> T:
         value: object = None
         try:
             while True:
-                step = steps.send(value)
-                value = self._receive(step) if isinstance(step, Receive) else step()
+                action = operation.send(value)
+                value = self._receive(action) if isinstance(action, Receive) else action()
         except StopIteration as stop:
             result: T = stop.value
             return result
         finally:
-            steps.close()
+            operation.close()
 
-    def _receive(self, step: Receive) -> Frame | None:
-        connection, call_id = step.connection, step.call_id
-        deadline = time.monotonic() + step.timeout
+    def _receive(self, action: Receive) -> Frame | None:
+        connection, call_id = action.connection, action.call_id
+        deadline = time.monotonic() + action.timeout
         if connection.link.unsent and not self._send(connection, deadline):
             return None
         while True:

@@ -45,8 +45,10 @@ class Client(BaseClient):
         A model of the same name serves until then, and stays if this fails. `options` are the
         fields of `ModelOptions`.
         """
-        steps = loading.load(self._endpoint, path, name, progress, optimisation, shapes, options)
-        return self._run(steps)
+        operation = loading.load(
+            self._endpoint, path, name, progress, optimisation, shapes, options
+        )
+        return self._run(operation)
 
     def load_stored(self, name: str) -> ModelInfo:
         """Start a model from the daemon's own copy, with its stored options."""
@@ -72,8 +74,8 @@ class Client(BaseClient):
         `keep` maps outputs to the inputs that they become: they stay in the worker, and the
         result's `kept`, given to the next call, supplies them once.
         """
-        steps = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
-        return self._run(steps)
+        operation = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
+        return self._run(operation)
 
     def release(self, name: str, kept: str) -> None:
         """Free kept outputs that no call will use. Closing the client frees them all."""

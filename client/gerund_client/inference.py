@@ -11,8 +11,8 @@ from gerund.wire.codec import Buffer, Fields
 from gerund.wire.messages import check_keys
 from gerund.wire.models import Outputs
 from gerund.wire.tensors import SHARED_BYTES, Array, aligned, as_tensor, describe, pack, unpack
-from gerund_client.shared_memory import Segment, SegmentPool
-from gerund_client.steps import Endpoint, Steps
+from gerund_client.operations import Endpoint, Operation
+from gerund_client.shared_memory import BlockPool, SharedBlock
 
 # The daemon enforces the time-out; past this much more, it is the daemon that is stuck.
 _GRACE = 1.0
@@ -31,7 +31,7 @@ _MAY_STILL_RUN = frozenset(
 class Inference:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._input_pool, self._output_pool = SegmentPool(), SegmentPool()
+        self._input_pool, self._output_pool = BlockPool(), BlockPool()
         # By model: the most bytes of large outputs that it has returned lately.
         self._expected: dict[str, int] = {}
 
@@ -44,22 +44,22 @@ class Inference:
         request_id: str | None,
         keep: Mapping[str, str] | None,
         kept: str | None,
-    ) -> Steps[Outputs]:
+    ) -> Operation[Outputs]:
         request = _request(name, outputs, timeout, request_id, keep, kept)
-        leases: list[tuple[Segment, Array]] = []
+        leases: list[tuple[SharedBlock, Array]] = []
         buffers = self._place_inputs(request, inputs, leases)
         if (expected := self._expected.get(name)) and (lease := self._output_pool.take(expected)):
             request["output_file"] = len(leases)
             leases.append(lease)
-        files = [segment.file for segment, _ in leases] if leases else ()
+        files = [block.file for block, _ in leases] if leases else ()
         wait = math.inf if timeout is None else timeout + _GRACE
         try:
             frame = yield from self._endpoint.call(request, buffers, files, wait)
         except BaseException as error:
             if not isinstance(error, GerundError) or error.code in _MAY_STILL_RUN:
-                for segment, _ in leases:
-                    self._input_pool.retire(segment)
-                    self._output_pool.retire(segment)
+                for block, _ in leases:
+                    self._input_pool.retire(block)
+                    self._output_pool.retire(block)
             raise
         result = frame.header["result"]
         arrays = unpack(result["outputs"], frame.payload, lambda index: leases[index][1])
@@ -68,7 +68,10 @@ class Inference:
         return Outputs(arrays, result)
 
     def _place_inputs(
-        self, request: Fields, inputs: Mapping[str, ArrayLike], leases: list[tuple[Segment, Array]]
+        self,
+        request: Fields,
+        inputs: Mapping[str, ArrayLike],
+        leases: list[tuple[SharedBlock, Array]],
     ) -> list[Buffer]:
         check_keys("inputs", inputs)
         small: dict[str, Array] = {}

@@ -14,7 +14,7 @@ from gerund.wire.magic import is_gem
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelInfo, ModelOptions, check_name, name_from
 from gerund_client.content import Content, FileContent, PiecedContent
-from gerund_client.steps import Endpoint, Receive, Steps
+from gerund_client.operations import Endpoint, Operation, Receive
 
 # (stage, done, total). The stages are "compile", "upload" (in bytes) and "start".
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -29,7 +29,7 @@ def load(
     optimisation: int,
     shapes: Iterable[Shapes],
     options: dict[str, Any],
-) -> Steps[ModelInfo]:
+) -> Operation[ModelInfo]:
     path, shapes = Path(source), list(shapes)
     report = progress or (lambda stage, done, total: None)
     request = {
@@ -59,7 +59,7 @@ def load(
 
 def _upload(
     endpoint: Endpoint, request: Fields, content: Content, report: Progress
-) -> Steps[Fields]:
+) -> Operation[Fields]:
     total = content.size
     connection, call_id = endpoint.open({**request, "size": total})
     answered = False

@@ -1,4 +1,4 @@
-"""Operations are generators of the steps below, so that both clients run the same logic."""
+"""An operation is a generator of the actions below, so that both clients run the same logic."""
 
 import math
 import os
@@ -28,8 +28,8 @@ class Receive:
 
 
 # A callable is slow work, whose result is given back.
-Step: TypeAlias = Receive | Callable[[], object]
-Steps: TypeAlias = Generator[Step, Any, T]
+Action: TypeAlias = Receive | Callable[[], object]
+Operation: TypeAlias = Generator[Action, Any, T]
 
 
 def seconds_to_wait(timeout: float | None) -> float:
@@ -75,7 +75,7 @@ class Endpoint:
         buffers: Sequence[Buffer] = (),
         files: Sequence[OpenFile] = (),
         timeout: float = math.inf,
-    ) -> Steps[Frame]:
+    ) -> Operation[Frame]:
         """One request and its successful reply."""
         connection, call_id = self.open(request, buffers, files)
         answered = False
@@ -92,7 +92,7 @@ class Endpoint:
         result_of(frame.header)
         return frame
 
-    def ask(self, op: str, timeout: float | None = None, **fields: object) -> Steps[Fields]:
+    def ask(self, op: str, timeout: float | None = None, **fields: object) -> Operation[Fields]:
         frame = yield from self.call({"op": op, **fields}, timeout=seconds_to_wait(timeout))
         return result_of(frame.header)
 
@@ -109,7 +109,7 @@ class Streamed:
         self._connection = Connection(path)
         self._call_id, _ = self._connection.open(request)
 
-    def get(self, timeout: float = math.inf) -> Steps[Frame | None]:
+    def get(self, timeout: float = math.inf) -> Operation[Frame | None]:
         frame: Frame | None = yield Receive(self._connection, self._call_id, timeout)
         if frame and "item" not in frame.header:
             self.close()

@@ -11,12 +11,12 @@ import numpy as np
 from gerund.wire.link import OpenFile
 from gerund.wire.tensors import Array
 
-_MAX_SEGMENTS = 32
+_MOST_BLOCKS = 32
 _SMALLEST = 1 << 20
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
-class Segment:
+class SharedBlock:
     def __init__(self, size: int) -> None:
         self.file = OpenFile(os.memfd_create("gerund", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
         os.fchmod(self.file.fd, 0o600)
@@ -31,39 +31,39 @@ class Segment:
         return self._lease is None or self._lease() is None
 
     def lease(self) -> Array:
-        """The bytes. The segment is taken while this array or any view of it lives."""
+        """The bytes. The block is taken while this array or any view of it lives."""
         array = np.frombuffer(self._memory, np.uint8)
         self._lease = weakref.ref(array)
         return array
 
 
-class SegmentPool:
+class BlockPool:
     def __init__(self) -> None:
-        self._segments: list[Segment] = []
+        self._blocks: list[SharedBlock] = []
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
-    def take(self, size: int) -> tuple[Segment, Array] | None:
-        """None if the caller still holds arrays from every segment, or none can be made."""
+    def take(self, size: int) -> tuple[SharedBlock, Array] | None:
+        """None if the caller still holds arrays from every block, or none can be made."""
         with self._lock:
             if self._pid != os.getpid():
-                self._segments, self._pid = [], os.getpid()
-            for segment in self._segments:
-                if segment.size >= size and segment.free:
-                    return segment, segment.lease()
-            self._segments = [segment for segment in self._segments if not segment.free]
-            if len(self._segments) >= _MAX_SEGMENTS:
+                self._blocks, self._pid = [], os.getpid()
+            for block in self._blocks:
+                if block.size >= size and block.free:
+                    return block, block.lease()
+            self._blocks = [block for block in self._blocks if not block.free]
+            if len(self._blocks) >= _MOST_BLOCKS:
                 return None
             try:
                 # Pages cost nothing until they are touched, so leave room to grow.
-                segment = Segment(max(1 << (2 * size - 1).bit_length(), _SMALLEST))
+                block = SharedBlock(max(1 << (2 * size - 1).bit_length(), _SMALLEST))
             except OSError:
                 return None
-            self._segments.append(segment)
-            return segment, segment.lease()
+            self._blocks.append(block)
+            return block, block.lease()
 
-    def retire(self, segment: Segment) -> None:
+    def retire(self, block: SharedBlock) -> None:
         """For a request that was given up: a worker may still read or write its memory."""
         with self._lock:
-            if segment in self._segments:
-                self._segments.remove(segment)
+            if block in self._blocks:
+                self._blocks.remove(block)

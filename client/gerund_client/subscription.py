@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gerund.wire.records import Payload, Record, unpack_records
 from gerund.wire.selection import Selection
 from gerund_client.blocking import BlockingRunner
-from gerund_client.steps import Steps, Streamed, seconds_to_wait
+from gerund_client.operations import Operation, Streamed, seconds_to_wait
 
 if TYPE_CHECKING:
     from gerund_client.trio_runner import TrioRunner
@@ -39,7 +39,7 @@ class _Feed:
         if self._stream:
             self._stream.close()
 
-    def _open(self, timeout: float = math.inf) -> Steps[None]:
+    def _open(self, timeout: float = math.inf) -> Operation[None]:
         if not (self._live or self._ended):
             self._stream = self._stream or Streamed(self._path, self._request)
             try:
@@ -48,7 +48,7 @@ class _Feed:
                 self.close()
                 raise
 
-    def _get(self, timeout: float | None) -> Steps[Record | None]:
+    def _get(self, timeout: float | None) -> Operation[Record | None]:
         wait = seconds_to_wait(timeout)
         deadline = time.monotonic() + wait
         yield from self._open(wait)

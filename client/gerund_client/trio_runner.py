@@ -1,4 +1,4 @@
-"""Runs steps in trio, with no background task."""
+"""Runs an operation in trio, with no background task."""
 
 import math
 from contextlib import suppress
@@ -9,7 +9,7 @@ import trio
 from gerund.errors import GerundError
 from gerund.wire.codec import Frame
 from gerund_client.connection import NO_CALL, Connection
-from gerund_client.steps import Receive, Steps
+from gerund_client.operations import Operation, Receive
 
 T = TypeVar("T")
 
@@ -22,23 +22,25 @@ class TrioRunner:
         self._being_read: set[Connection] = set()
         self._followers: dict[tuple[Connection, int], trio.Event] = {}
 
-    async def run(self, steps: Steps[T]) -> T:
+    async def run(self, operation: Operation[T]) -> T:
         value: object = None
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             while True:
-                step = steps.send(value)
-                if not isinstance(step, Receive):
-                    value = await trio.to_thread.run_sync(step, abandon_on_cancel=True)
-                elif step.timeout == math.inf:
-                    value = await self._receive(step.connection, step.call_id)
+                action = operation.send(value)
+                if not isinstance(action, Receive):
+                    value = await trio.to_thread.run_sync(action, abandon_on_cancel=True)
+                elif action.timeout == math.inf:
+                    value = await self._receive(action.connection, action.call_id)
                 else:
-                    value = await self._receive_within(step.connection, step.call_id, step.timeout)
+                    value = await self._receive_within(
+                        action.connection, action.call_id, action.timeout
+                    )
         except StopIteration as stop:
             result: T = stop.value
             return result
         finally:
-            steps.close()
+            operation.close()
 
     async def _receive_within(
         self, connection: Connection, call_id: int, timeout: float

@@ -15,18 +15,18 @@ def inputs_of(value, size=LARGE):
     return {"x": np.full(size, value, np.float32), "n": np.full(size, value, np.int64)}
 
 
-def segments_of(pid):
-    """The address ranges of the process's shared segments."""
+def blocks_of(pid):
+    """The address ranges of the process's shared blocks."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     bounds = [line.split()[0].split("-") for line in lines if "memfd:gerund " in line]
     return [range(int(start, 16), int(stop, 16)) for start, stop in bounds]
 
 
 def is_shared(array):
-    return any(array.ctypes.data in segment for segment in segments_of("self"))
+    return any(array.ctypes.data in block for block in blocks_of("self"))
 
 
-def test_large_outputs_come_through_one_reused_segment(daemon, client):
+def test_large_outputs_come_through_one_reused_block(daemon, client):
     client.infer("mixed", inputs_of(0))
     addresses = set()
     for value in range(5):
@@ -38,7 +38,7 @@ def test_large_outputs_come_through_one_reused_segment(daemon, client):
         addresses.add(outputs["y"].ctypes.data)
         del outputs
     assert len(addresses) == 1
-    assert segments_of(daemon.pid) == []
+    assert blocks_of(daemon.pid) == []
 
 
 def test_no_returned_array_or_view_is_ever_overwritten(client):
@@ -49,7 +49,7 @@ def test_no_returned_array_or_view_is_ever_overwritten(client):
     assert all((view == 2 * value).all() for value, view in enumerate(views))
 
 
-def test_outputs_that_outgrow_the_segment_still_arrive(client):
+def test_outputs_that_outgrow_the_block_still_arrive(client):
     for size in (LARGE, LARGE, 20 * LARGE, 20 * LARGE, 3):
         outputs = client.infer("mixed", inputs_of(1, size), outputs=["m", "y"])
         assert list(outputs) == ["m", "y"]
@@ -77,9 +77,9 @@ def _inode_at(address):
 def test_the_worker_unmaps_a_departed_clients_memory(client):
     worker = info_of(client, "mixed").worker_pid
     client.infer("mixed", inputs_of(1))
-    assert segments_of(worker)
+    assert blocks_of(worker)
     client.close()
-    wait_until(lambda: not segments_of(worker))
+    wait_until(lambda: not blocks_of(worker))
 
 
 def test_memory_that_could_shrink_under_the_worker_is_refused(daemon):
