@@ -5,6 +5,7 @@ import numpy as np
 from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
 from gerund.lower.fillers import mark_fillers, written_numbers
+from gerund.lower.missing_values import mark_missing_values
 from gerund.lower.planned import READS_ONLY_SHAPE
 
 # What a mask may go through on its way, be it as a number or as a condition.
@@ -42,6 +43,7 @@ def mark_masks(graph: Graph) -> None:
             for value in _until_cleaned(graph, node.output):
                 value.cleaned = True
     mark_fillers(graph)
+    mark_missing_values(graph)
 
 
 def _until_cleaned(graph: Graph, weights: Value) -> list[Value]:
