@@ -18,6 +18,7 @@ from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64, STRING
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
+from gerund.ops.classical.attributes import pack_lists
 from gerund.ops.core.control import is_control_flow
 from gerund.ops.core.reference import has_reference
 
@@ -176,6 +177,7 @@ class Importer:
                 node.attrs[attribute.name] = inner_scopes[-1].graph
             else:
                 node.attrs[attribute.name] = self._tensors.attribute(attribute)
+        pack_lists(node)
         if not is_control_flow(node):
             return
         captured = list(dict.fromkeys(v for inner in inner_scopes for v in inner.captures))

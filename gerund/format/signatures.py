@@ -54,7 +54,9 @@ class Signature(NamedTuple):
         for name, kind in kinds.items():
             wanted = self.attributes.get(name, kind)
             fits = wanted in (kind, kind.replace("int", "float"))
-            if not fits and not (kind == "empty list" and wanted.endswith("s")):
+            # The importer keeps the long lists of ai.onnx.ml as tensors.
+            is_packed = kind == "tensor" and self.operator[0] == "ai.onnx.ml"
+            if not fits and not ((kind == "empty list" or is_packed) and wanted.endswith("s")):
                 return f"needs its attribute {name} to be {wanted}, not {kind}"
         return None
 
@@ -132,6 +134,14 @@ _OWN = (
         [Formal("data"), Formal("indices"), Formal("scales"), Formal("zero_points", optional=True)],
         dict.fromkeys(("bits", "block_size", "gather_axis", "quantize_axis"), "int"),
         domain="com.microsoft",
+    ),
+    _own(
+        "Tokenizer",
+        [Formal("X")],
+        {"mark": "int", "mincharnum": "int", "separators": "strings"}
+        | {"pad_value": "string", "tokenexp": "string"},
+        domain="com.microsoft",
+        required=["mark", "mincharnum", "pad_value"],
     ),
     _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
     *(

@@ -74,8 +74,8 @@ class Node:
     """
 
     __slots__ = (
-        "attrs", "body", "control_inputs", "control_outputs", "domain", "form", "inputs", "name",
-        "op_type", "opset", "outputs",
+        "attrs", "body", "control_inputs", "control_outputs", "decoded", "domain", "form", "inputs",
+        "name", "op_type", "opset", "outputs",
     )  # fmt: skip
 
     def __init__(
@@ -98,6 +98,8 @@ class Node:
         self.domain = domain
         self.body: Graph | None = None
         self.form: object = None
+        # What the operator made of the attributes, which must not change afterwards.
+        self.decoded: object = None
         self.control_inputs: dict[Node, None] = {}
         self.control_outputs: dict[Node, None] = {}
 
@@ -304,6 +306,7 @@ def copy_node(node: Node, values: Mapping[Value, Value]) -> Node:
         domain=node.domain,
     )
     twin.body, twin.form = node.body and node.body.copy(), node.form
+    twin.decoded = node.decoded
     return twin
 
 

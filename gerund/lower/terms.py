@@ -43,12 +43,12 @@ _DEFAULTS: Mapping[str, Mapping[str, float | int | str]] = MappingProxyType(
 _PASS_ON = frozenset(
     {"Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Neg", "Round", "Sqrt", "Sub"}
 )
-_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
+QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def is_elementwise(node: Node) -> bool:
     """Whether an `Expression` can stand for the node."""
-    if node.op_type in _QUANTISERS and not node.domain:
+    if node.op_type in QUANTISERS and not node.domain:
         return _is_per_tensor(node)
     return (
         not node.domain
@@ -135,7 +135,7 @@ class _Builder:
         if op == "Clip":
             return self._clip(node, dtype)
         args = tuple(self.read(value) for value in node.inputs if value)
-        if op in _QUANTISERS:
+        if op in QUANTISERS:
             return (self._quantise if op == "QuantizeLinear" else self._dequantise)(dtype, *args)
         if op not in ("Min", "Max", "Sum", "Mean"):
             params = tuple((key, node.attrs.get(key, x)) for key, x in _DEFAULTS[op].items())

@@ -29,7 +29,7 @@ def test_inputs_constants_and_several_outputs(b, device):
     assert run(b.build(), {"x": floats([5, 1], [1, 2])}, device)["y"].tolist() == [[40], [-20]]
 
 
-def test_operators_without_a_kernel_of_ours_work_too(b, x):
+def test_other_domains_and_function_bodies_work_too(b, x):
     binary = b.node("Binarizer", [x], {"threshold": 1}, domain="ai.onnx.ml", opset=1).output
     b.output("y", b.op("Add", binary, b.op("Constant", value_float=2.0)))
     window = b.op("HannWindow", np.int64(4), name="window")

@@ -93,12 +93,14 @@ def test_an_operator_is_expanded_through_its_function_body(monkeypatch):
 
 
 def test_a_reference_operator_gets_a_type_or_is_refused():
-    model = parse("""g (float[1,3] x) => (float[1,3] y) {
-        b = ai.onnx.ml.Binarizer<threshold = 0.0>(x)  y = Neg(b) }""")
-    model.opset_import.add(domain="ai.onnx.ml", version=1)
-    output = assert_matches_onnxruntime(model, {"x": floats([1, -2, 3])}).graph.outputs["y"]
+    model = parse("""g (float high) => (float[4,9] y)
+        <int64 bins = {4}, int64 length = {16}, int64 rate = {8000}, float low = {0}> {
+        m = MelWeightMatrix(bins, length, rate, low, high)  y = Transpose(m) }""")
+    output = assert_matches_onnxruntime(model, {"high": np.array(4000, np.float32)}).graph.outputs[
+        "y"
+    ]
     assert (output.dtype, output.rank) == (np.float32, 2)
-    assert "ai.onnx.ml.Binarizer" in refusal(compile_model, model, reference=False)
+    assert "MelWeightMatrix" in refusal(compile_model, model, reference=False)
 
 
 def test_subgraphs_are_closed():

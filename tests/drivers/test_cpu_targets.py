@@ -12,6 +12,7 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
+from tests.classical.predictor_calls import predictor_node
 from tests.drivers.nodes import integers, sample
 from tests.lower.lowering import lowered, model_of, tasks
 
@@ -22,6 +23,7 @@ TARGETS = {
     "avx512": (Machine("x86_64-unknown-linux-gnu", "cascadelake", AVX512, 16, 32), 62),
 }
 
+PREDICTORS = ("trees-boosted", "linear-classifier-2-SOFTMAX", "svm-3-classes-1-NONE")
 EVERY_FAMILY = """
     a = Conv<pads=[1,1,1,1]>(image, filters)
     b = Conv<group=32>(a, depthwise)
@@ -54,6 +56,7 @@ EVERY_FAMILY = """
     t = Transpose(s)
     summed = ReduceSum(t)
     picked = GatherND(table, ids)
+    best, places = TopK(q, one)
 """
 
 
@@ -72,12 +75,13 @@ def nodes():
         "weights": sample((32, 32)),
         "bytes": sample((32, 32), "int8"),
         "pads": integers(1, 1, 1, 1, 1, 1),
+        "one": integers(1),
         "axis": np.array(1),
     }
-    model = model_of(EVERY_FAMILY, inputs, constants, "pooled summed picked", opset=20)
+    model = model_of(EVERY_FAMILY, inputs, constants, "pooled summed picked best places", opset=20)
     driver = CpuDriver(DriverOptions(threads=1))
     try:
-        return tasks(lowered(model, driver))
+        return [*tasks(lowered(model, driver)), *map(predictor_node, PREDICTORS)]
     finally:
         driver.close()
 

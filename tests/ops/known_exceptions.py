@@ -37,9 +37,7 @@ EXCUSES = (
     ),
 )
 
-_ON_REFERENCE = re.compile(
-    "adagrad|adam|momentum|nesterov|ai_onnx_ml|dequantize_?packed|melweight|tfidf"
-)
+_ON_REFERENCE = re.compile("adagrad|adam|momentum|nesterov|dequantize_?packed|melweight")
 
 
 def find_excuse(name, device):

@@ -202,48 +202,5 @@ def corners():
         yield call("Einsum", 12, CUBE, floats(4, 5), equation=equation)
 
 
-def machine_learning():
-    """These run on `onnx.reference`, which must give each version its own meaning."""
-    rows, ml = floats(5, 2), {"domain": "ai.onnx.ml"}
-    yield call("Scaler", 1, rows, **ml, offset=[1.0, 2.0], scale=[3.0, 4.0])
-    yield from calls("Normalizer", 1, rows, **ml, over={"norm": ["MAX", "L1", "L2"]})
-    yield call("LinearRegressor", 1, rows, **ml, coefficients=[1.0, 2.0], intercepts=[0.5])
-    yield call("OneHotEncoder", 1, i64(1, 5, 3), **ml, cats_int64s=[3, 1])
-    for opset in (2, 4):
-        yield call("LabelEncoder", opset, i64(1, 2), **ml, keys_int64s=[2], values_int64s=[7])
-    yield call(
-        "Imputer",
-        1,
-        f32(1, np.nan)[None],
-        **ml,
-        imputed_value_floats=[7.0],
-        replaced_value_float=np.nan,
-    )
-    linear = {
-        "coefficients": [1.0, 2.0, -1.0, 0.5],
-        "intercepts": [0.5, 0.0],
-        "classlabels_ints": [4, 9],
-    }
-    over = {"post_transform": ["NONE", "SOFTMAX", "LOGISTIC"]}
-    yield from calls("LinearClassifier", 1, rows, outputs=2, **ml, **linear, over=over)
-    machine = {
-        "coefficients": [1.0, -2.0],
-        "support_vectors": [0.0, 1.0, 1.0, 0.5],
-        "n_supports": 2,
-        "rho": [0.3],
-        "kernel_params": [0.5, 1.0, 2.0],
-    }
-    over = {"kernel_type": ["LINEAR", "POLY", "RBF", "SIGMOID"]}
-    yield from calls("SVMRegressor", 1, rows, **ml, **machine, over=over)
-    stump = {
-        "n_targets": 1, "nodes_treeids": [0] * 3, "nodes_nodeids": [0, 1, 2],
-        "nodes_featureids": [1, 0, 0], "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"],
-        "nodes_values": [0.1, 0.0, 0.0], "nodes_truenodeids": [1, 0, 0],
-        "nodes_falsenodeids": [2, 0, 0], "target_treeids": [0, 0], "target_nodeids": [1, 2],
-        "target_ids": [0, 0], "target_weights": [-1.0, 2.0],
-    }  # fmt: skip
-    yield from (call("TreeEnsembleRegressor", opset, rows, **ml, **stump) for opset in (1, 3))
-
-
-GROUPS = (older_opsets, resizes, windows, recurrences, quantized, corners, machine_learning)
+GROUPS = (older_opsets, resizes, windows, recurrences, quantized, corners)
 PEER_CALLS = [single for group in GROUPS for single in group()]

@@ -2,6 +2,7 @@
 
 from gerund.compiler.passes.attention import ATTENTION
 from gerund.compiler.passes.casts import CASTS
+from gerund.compiler.passes.classical_operators import CLASSICAL_OPERATORS
 from gerund.compiler.passes.common_subexpressions import COMMON_SUBEXPRESSIONS
 from gerund.compiler.passes.constant_folding import CONSTANT_FOLDING
 from gerund.compiler.passes.control_flow import CONTROL_FLOW
@@ -25,5 +26,6 @@ PIPELINE = (
     DIMENSION_ADJUST,
     ROW_GATHERS,
     QUANTIZED_OPERATORS,
+    CLASSICAL_OPERATORS,
     ATTENTION,
 )

@@ -1,8 +1,9 @@
 """Every family of native kernels. The first that supports a node runs it."""
 
 from gerund.drivers.cpu.kernel import Family
-from gerund.drivers.cpu.kernels import elementwise, normalization, reduction, scan, softmax
+from gerund.drivers.cpu.kernels import elementwise, normalization, reduction, scan, softmax, top_k
 from gerund.drivers.cpu.kernels.attention import fused
+from gerund.drivers.cpu.kernels.classical import linear, svm, trees
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
 from gerund.drivers.cpu.kernels.spatial import (
@@ -37,6 +38,10 @@ FAMILIES: tuple[Family, ...] = (
     reduction,
     scan,
     triangle,
+    top_k,
+    linear,
+    svm,
+    trees,
 )
 
 NATIVE_OP_TYPES = frozenset(op_type for family in FAMILIES for op_type in family.OP_TYPES)

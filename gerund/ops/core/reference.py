@@ -4,46 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 from gerund.graph import Array, Node
 from gerund.ops.core.registry import effective_type
 
-
-class Normalizer(OpRun):
-    """Replaces the reference kernel, whose MAX norm takes magnitudes where the spec does not."""
-
-    op_domain = "ai.onnx.ml"
-
-    def _run(self, x: Array, norm: str = "MAX") -> tuple[Array]:
-        rows = x.astype(np.float32)
-        if norm == "MAX":
-            size = rows.max(-1, keepdims=True)
-        else:
-            size = np.linalg.norm(rows, ("L1", "L2").index(norm) + 1, -1, keepdims=True)
-        return (np.where(size == 0, rows, rows / size),)
+# `onnx.reference` is wrong about some operators, so it runs only these. A test compares each with
+# ONNX Runtime, or shows that ONNX Runtime lacks it and that ONNX's own node tests cover it.
+REFERENCE_OPERATORS = frozenset({
+    ("", "DequantizePacked"),
+    ("", "MelWeightMatrix"),
+    ("ai.onnx.preview.training", "Adagrad"),
+    ("ai.onnx.preview.training", "Adam"),
+    ("ai.onnx.preview.training", "Momentum"),
+})  # fmt: skip
 
 
 def has_reference(op_type: str, domain: str, opset: int) -> bool:
-    """Whether `onnx.reference` has a kernel of its own for the operator."""
-    from onnx.reference import ops
-    from onnx.reference.ops import aionnx_preview_training, aionnxml
-
-    loaders: dict[str, Any] = {
-        "": ops.load_op,
-        "ai.onnx.ml": aionnxml.load_op,
-        "ai.onnx.preview.training": aionnx_preview_training.load_op,
-    }
-    # ImageDecoder needs Pillow, which Gerund does not depend on.
-    if domain not in loaders or op_type == "ImageDecoder":
-        return False
-    try:
-        loaders[domain](domain, op_type, opset)
-    except (NotImplementedError, RuntimeError, ValueError):
-        return False
-    return True
+    return (domain, op_type) in REFERENCE_OPERATORS and defs.has(op_type, opset, domain)
 
 
 def run_reference(node: Node, inputs: Sequence[Array | None]) -> list[Array | None]:
@@ -70,7 +49,7 @@ def run_reference(node: Node, inputs: Sequence[Array | None]) -> list[Array | No
     feeds = {name: np.array(array) for name, array in zip(names, inputs, strict=True) if name}
     try:
         opsets = {node.domain: node.opset}
-        results = ReferenceEvaluator(graph, opsets, new_ops=[Normalizer]).run(None, feeds)
+        results = ReferenceEvaluator(graph, opsets).run(None, feeds)
     except NotImplementedError:
         raise
     except (RuntimeError, TypeError, AssertionError) as error:

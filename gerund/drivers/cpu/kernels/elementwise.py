@@ -21,9 +21,10 @@ from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node, Value
 from gerund.lower.expression import Elementwise, Expression
 from gerund.lower.layout import lies_as
+from gerund.lower.terms import QUANTISERS
 from gerund.plan.layouts import coalesce, strides_of
 
-OP_TYPES = EXPRESSION_OPS | {"BatchNormalization", "Clip", "Mean", "Sum"}
+OP_TYPES = EXPRESSION_OPS | {"BatchNormalization", "Clip", "Mean", "Sum", *QUANTISERS}
 
 # How an operand lies along the output's innermost axis: element for element; that or repeating
 # one element, as only the sizes will tell; or with any stride.
