@@ -16,6 +16,7 @@ from gerund.format.model import CompiledModel
 from gerund.graph import Array, DType, Symbol, is_static
 from gerund.lower.cut.deploy import bound_to_rank
 from gerund.lower.cut.rows import check_rows_independent
+from gerund.ops.classical.categories import output_classes
 from gerund.plan.segments import Segment
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate, LoadOptions, RunResult
@@ -183,6 +184,7 @@ class LoadedModel:
             "plan_cache": self.plan_cache(),
             "fallback": self._fallback.describe(),
             "kernels": describe_nodes(self.runner, self.device),
+            "classes": output_classes(self.compiled.source),
         }
 
     def plan_cache(self) -> dict[str, int]:

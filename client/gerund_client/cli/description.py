@@ -21,6 +21,13 @@ def show_signature(app: App, inputs: Sequence[Data], outputs: Sequence[Data]) ->
     )
 
 
+def show_classes(app: App, classes: Mapping[str, Sequence[int | str]]) -> None:
+    """Which class each column of an output of probabilities stands for."""
+    for output, labels in classes.items():
+        app.say()
+        app.facts({f"Classes of {output}": ", ".join(map(repr, labels))})
+
+
 def show_operators(app: App, nodes: Sequence[Data]) -> None:
     """How many of the model's operators run in each way, and how many of those were fused."""
     counts: Counter[tuple[str, str]] = Counter()

@@ -10,7 +10,13 @@ import click
 from gerund.errors import GerundError
 from gerund.wire.models import check_name
 from gerund_client.cli.app import App, command
-from gerund_client.cli.description import show_nodes, show_operators, show_plan, show_signature
+from gerund_client.cli.description import (
+    show_classes,
+    show_nodes,
+    show_operators,
+    show_plan,
+    show_signature,
+)
 from gerund_client.cli.model_files import read_model
 from gerund_client.cli.parameters import (
     Shapes,
@@ -72,6 +78,7 @@ def main(
     )
     app.say()
     show_signature(app, about["inputs"], about["outputs"])
+    show_classes(app, runtime.get("classes", {}))
     app.say()
     (show_nodes if nodes else show_operators)(app, runtime["kernels"])
     if plan:
