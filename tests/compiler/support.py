@@ -22,6 +22,13 @@ def ints(*rows):
     return np.array(rows, np.int64)
 
 
+def typed(arrays, declared):
+    """Nested lists as arrays of the declared types. A ZipMap's output is floats."""
+    dtypes = {v.name: v.type.tensor_type.elem_type or onnx.TensorProto.FLOAT for v in declared}
+    as_numpy = onnx.helper.tensor_dtype_to_np_dtype
+    return {name: np.array(rows, as_numpy(dtypes[name])) for name, rows in arrays.items()}
+
+
 def types(graph):
     return [node.op_type for node in graph.nodes()]
 

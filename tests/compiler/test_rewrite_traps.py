@@ -5,15 +5,9 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.compiler.support import run
+from tests.compiler.support import run, typed
 
 TRAPS = tomllib.loads(Path(__file__).with_name("rewrite_traps.toml").read_text())
-
-
-def typed(arrays, declared):
-    dtypes = {v.name: v.type.tensor_type.elem_type for v in declared}
-    as_numpy = onnx.helper.tensor_dtype_to_np_dtype
-    return {name: np.array(rows, as_numpy(dtypes[name])) for name, rows in arrays.items()}
 
 
 @pytest.mark.parametrize("optimisation", [0, 1])
