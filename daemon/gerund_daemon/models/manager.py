@@ -70,6 +70,7 @@ class ModelManager:
             self._records[record.name] = record
             if record.loaded:
                 self._serving[record.name] = deployment = self._deploy(record)
+                deployment.promoted = True
                 self._nursery.start_soon(take_turn, deployment)
 
     def deployment(self, name: str, kept: str | None = None) -> Deployment:
