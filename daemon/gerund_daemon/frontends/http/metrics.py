@@ -1,7 +1,7 @@
 """Prometheus metrics. Labels come from loaded models and fixed sets, never from a request."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 import trio
@@ -41,9 +41,12 @@ _STATE = (
 
 
 class Metrics:
-    def __init__(self, manager: ModelManager, statuses: Counter[int]) -> None:
+    def __init__(
+        self, manager: ModelManager, statuses: Counter[int], connections: Callable[[], int]
+    ) -> None:
         self._manager = manager
         self._statuses = statuses
+        self._connections = connections
         self._process = ProcessCollector(registry=None)
 
     async def scrape(self, request: Request) -> Response:
@@ -67,8 +70,12 @@ class Metrics:
             yield family
 
     def _daemon_state(self) -> Iterator[Metric]:
-        held = self._manager.budget.held
-        yield GaugeMetricFamily("gerund_held_bytes", "Bytes of requests and replies held.", held)
+        for name, text, value in (
+            ("held_bytes", "Bytes of requests and replies held.", self._manager.budget.held),
+            ("http_connections", "Open HTTP connections.", self._connections()),
+            ("tasks", "Tasks in the event loop.", trio.lowlevel.current_statistics().tasks_living),
+        ):
+            yield GaugeMetricFamily(f"gerund_{name}", text, value)
         family = CounterMetricFamily("gerund_http_responses", "HTTP responses.", labels=["status"])
         for status, count in sorted(self._statuses.items()):
             family.add_metric([f"{status:d}"], count)

@@ -14,9 +14,10 @@ from gerund_daemon.models.gateway import Gateway
 
 async def serve(gateway: Gateway, *, task_status: trio.TaskStatus[None]) -> None:
     manager, statuses = gateway.manager, Counter[int]()
+    metrics = Metrics(manager, statuses, lambda: server.connections)
     routes = [
         *inference_protocol_routes(gateway),
-        Route("GET", "/metrics", Metrics(manager, statuses).scrape),
+        Route("GET", "/metrics", metrics.scrape),
     ]
     settings = manager.settings.http
     async with listening("HTTP", settings.address or "", settings) as listeners:
