@@ -11,7 +11,7 @@ from gerund.ops.collectives import is_collective
 from gerund.plan.binder import Binder, Block, Tensor
 from gerund.plan.memory import Lifetime, aligned, assign_offsets
 from gerund.plan.segments import Segment
-from gerund.plan.steps import Step, Walk
+from gerund.plan.walk import Step, Walk
 from gerund.plan.streams import Schedule, schedule
 from gerund.plan.tasks import (
     ARENA,
