@@ -1,15 +1,20 @@
 """All that the runtime asks of a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.packings import Packing
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Node
+from gerund.graph.traced import SizeProgram
 from gerund.lower.target import Target
 from gerund.plan.tasks import Kernel, Task
+
+# Runs a size program on these inputs, and says whether they passed its guards. Only then do its
+# traced integers take the new values.
+RunSizes: TypeAlias = Callable[[SizeProgram, Sequence[int]], bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +76,13 @@ class Driver(Target, Protocol):
     @property
     def streams(self) -> int:
         """How many streams the planner may use."""
+
+    @property
+    def run_sizes(self) -> RunSizes | None:
+        """With it, tasks hold traced integers, and a launch uses their latest values.
+
+        Without it, each set of shapes gets a plan of its own, in plain integers.
+        """
 
     def prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
         """Compile and pack at load. Nodes that are left out run as host kernels."""

@@ -25,6 +25,7 @@ def buffer_bytes(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
 
 def buffer_array(buffer: Buffer, arena: Array, slots: Sequence[Array]) -> Array:
     """A view of the buffer's memory with its logical shape."""
+    buffer = buffer.settled()
     if buffer.data is not None and buffer.layout is None:
         return buffer.data
     if buffer.slot >= 0 and not slots[buffer.slot].flags.c_contiguous:

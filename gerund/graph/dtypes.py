@@ -23,6 +23,8 @@ FLOAT64: DType = np.dtype(np.float64)
 # Every element is a `str`.
 STRING: DType = strings.STRING
 
+# float32 holds every whole number up to this one.
+LARGEST_WHOLE_FLOAT = 2**24
 HALF_TYPES = frozenset({FLOAT16, BFLOAT16})
 FLOAT_TYPES = HALF_TYPES | {FLOAT32, FLOAT64}
 

@@ -66,7 +66,8 @@ class SizeProgram:
         self._constants: dict[int, int] = {}
         self._results: dict[tuple[int, int, int], Traced] = {}
 
-    def __len__(self) -> int:
+    @property
+    def length(self) -> int:
         return len(self.code) // 4
 
     @contextmanager
@@ -264,3 +265,14 @@ def pick(condition: bool, if_true: int, if_false: int) -> int:
     if type(cast(Any, condition)) is Traced:
         return if_false + (if_true - if_false) * condition
     return if_true if condition else if_false
+
+
+def may_hold(condition: bool) -> bool:
+    """Whether some request could meet it. In the others, its work should get no tiles."""
+    return is_traced(condition) or condition
+
+
+def require(condition: bool) -> None:
+    """Let the plan serve only requests for which this holds, as it does now."""
+    if not condition:
+        raise AssertionError("a plan must fit the request that it is made for")

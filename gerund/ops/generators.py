@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape, Symbol
-from gerund.graph.dtypes import FLOAT32
+from gerund.graph.dtypes import FLOAT32, LARGEST_WHOLE_FLOAT
+from gerund.graph.traced import most
 from gerund.ops.core.cuts import result_shape
 from gerund.ops.core.operator import Cut, Operand, Operator
 from gerund.ops.core.rules import (
@@ -18,6 +20,7 @@ from gerund.ops.core.rules import (
     operands,
     single,
     sizes_of,
+    static,
     vector,
 )
 
@@ -39,6 +42,13 @@ def _filled_shape(node: Node, shape: Operand) -> Shape:
     return sizes_of(vector(shape, "the shape"))
 
 
+def _whole(number: Any) -> Any:
+    """A float as the integer that it is, if it is one, so that a traced bound stays traced."""
+    if isinstance(number, float) and number.is_integer() and abs(number) <= LARGEST_WHOLE_FLOAT:
+        return int(number)
+    return number
+
+
 def _range_shape(node: Node, start: Operand, limit: Operand, delta: Operand) -> Shape:
     first, last, step = single(start, "start"), single(limit, "limit"), single(delta, "delta")
     if step == 0:
@@ -49,8 +59,9 @@ def _range_shape(node: Node, start: Operand, limit: Operand, delta: Operand) -> 
         span = last - first
         certain = step == 1 and (span.is_nonnegative if isinstance(span, Symbol) else span >= 0)
         return (span if certain else Symbol.unknown(),)
-    if isinstance(step, int):
-        return (max(-((first - last) // step), 0),)
+    first, last, step = map(_whole, (first, last, step))
+    if all(isinstance(bound, int) for bound in (first, last, step)):
+        return (most(*static((-((first - last) // step), 0))),)
     return (max(math.ceil((float(last) - float(first)) / float(step)), 0),)
 
 

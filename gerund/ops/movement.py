@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, Shape, Symbol, format_shape, is_static
 from gerund.graph.dims import any_integer, is_nonnegative
 from gerund.graph.dtypes import INT64
+from gerund.graph.traced import least, most, pick
 from gerund.ops.core.cuts import UNDECIDED, aligned_axis, along_other_axes, result_shape
 from gerund.ops.core.operator import Cut, Operand, Operator
 from gerund.ops.core.rules import (
@@ -133,27 +134,42 @@ def _slice_bounds(
     return dict(zip(normal_axes(listed, len(x.shape)), bounds, strict=True))
 
 
-def _clamped_range(size: int, start: int, end: int, step: int) -> range:
+class Span(NamedTuple):
+    """The positions that Slice keeps along one axis. Unlike a range, it can hold traced sizes."""
+
+    start: int
+    step: int
+    size: int
+
+
+def _clamped_span(size: int, start: int, end: int, step: int) -> Span:
     start, end = start + size * (start < 0), end + size * (end < 0)
     if step > 0:
-        return range(min(max(start, 0), size), min(max(end, 0), size), step)
-    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+        start, end = least(most(start, 0), size), least(most(end, 0), size)
+    else:
+        start, end = least(most(start, 0), size - 1), least(most(end, -1), size - 1)
+    count = most(-((start - end) // step), 0)
+    # A lone element may come with a step too large to multiply by a stride.
+    return Span(pick(count > 0, start, 0), 1 if step == 1 or count < 2 else step, count)
+
+
+def slice_spans(node: Node, x: Operand, *bounds: Operand | None) -> list[Span]:
+    """For every axis, the input positions that Slice keeps."""
+    sizes = static(x.shape)
+    spans = [Span(0, 1, size) for size in sizes]
+    for axis, bound in _slice_bounds(node, x, *bounds).items():
+        spans[axis] = _clamped_span(sizes[axis], *static(bound))
+    return spans
 
 
 def slice_ranges(node: Node, x: Operand, *bounds: Operand | None) -> list[range]:
-    """For every axis, the input positions that Slice keeps."""
-    sizes = static(x.shape)
-    ranges = [range(size) for size in sizes]
-    for axis, bound in _slice_bounds(node, x, *bounds).items():
-        kept = _clamped_range(sizes[axis], *static(bound))
-        # A lone element may come with a step too large to multiply by a stride.
-        ranges[axis] = kept if len(kept) > 1 else range(kept[0], kept[0] + 1) if kept else range(0)
-    return ranges
+    spans = slice_spans(node, x, *bounds)
+    return [range(start, start + step * size, step) for start, step, size in spans]
 
 
 def _slice_size(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     if is_static((size, start, end, step)):
-        return len(_clamped_range(*static((size, start, end, step))))
+        return _clamped_span(*static((size, start, end, step))).size
     if isinstance(step, int) and step > 0:
         end = size if isinstance(end, int) and end >= _END else end
         is_whole = start == 0 and end == size

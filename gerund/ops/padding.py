@@ -14,6 +14,7 @@ from gerund.ops.core.rules import (
     operands,
     required,
     sizes_of,
+    static,
     typed,
     unknown_shape,
     vector,
@@ -52,7 +53,7 @@ def pad_amounts(
     axes: Operand | None = None,
 ) -> list[tuple[int, int]]:
     """What is added before and after each axis. Cropping comes first, then padding."""
-    return [(int(begin), int(end)) for begin, end in _amounts(node, len(x.shape), pads, axes)]
+    return [(begin, end) for begin, end in map(static, _amounts(node, len(x.shape), pads, axes))]
 
 
 def _pad_shape(

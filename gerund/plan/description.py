@@ -20,7 +20,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     return {
         "streams": len({task.stream for task in plan.tasks}),
         "events": sum(isinstance(task, EventRecord) for task in plan.tasks),
-        "arena_bytes": plan.arena_bytes,
+        "arena_bytes": int(plan.arena_bytes),
         "peak_live_bytes": peak_bytes(plan.lifetimes),
         "tasks": [_describe_task(index, task) for index, task in enumerate(plan.tasks)],
     }
@@ -32,13 +32,13 @@ def _describe_task(task_id: int, task: Task) -> dict[str, Any]:
         "kind": task.kind,
         "name": task.name,
         "stream": task.stream,
-        "reads": [_describe_buffer(buffer) for buffer in task.reads if buffer],
-        "writes": [_describe_buffer(buffer) for buffer in task.writes if buffer],
+        "reads": [_describe_buffer(buffer.settled()) for buffer in task.reads if buffer],
+        "writes": [_describe_buffer(buffer.settled()) for buffer in task.writes if buffer],
     }
     if isinstance(task, NodeTask):
         entry["op_type"] = task.node.op_type
     if isinstance(task, KernelTask):
-        entry.update(kernel=task.kernel.name, scratch_bytes=task.launch.scratch_bytes)
+        entry.update(kernel=task.kernel.name, scratch_bytes=int(task.launch.scratch_bytes))
     if isinstance(task, EventRecord | EventWait):
         entry["event"] = task.event
     return entry

@@ -1,4 +1,4 @@
-"""Puts independent steps on separate streams, with only the events that nothing else implies."""
+"""Puts independent tasks on separate streams, with only the events that nothing else implies."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
@@ -7,46 +7,46 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """Lists with one entry per step."""
+    """Lists with one entry per task."""
 
     streams: list[int]
-    # The steps on other streams that it waits for.
+    # The tasks on other streams that it waits for.
     waits: list[list[int]]
-    # The last step that might start before it has finished; at least the step itself.
+    # The last task that might start before it has finished; at least the task itself.
     horizons: list[int]
 
 
 def schedule(dependencies: Sequence[Collection[int]], stream_count: int) -> Schedule:
-    """`dependencies[step]` are earlier steps that must finish before it starts."""
-    steps = range(len(dependencies))
+    """`dependencies[task]` are earlier tasks that must finish before it starts."""
+    tasks = range(len(dependencies))
     if stream_count == 1:
-        return Schedule([0] * len(steps), [[] for _ in steps], list(steps))
+        return Schedule([0] * len(tasks), [[] for _ in tasks], list(tasks))
     streams: list[int] = []
     waits: list[list[int]] = []
-    # clocks[step][stream] is the last step of that stream known to have finished with `step`.
+    # clocks[task][stream] is the last task of that stream known to have finished with `task`.
     clocks: list[list[int]] = []
     queues: list[list[int]] = [[] for _ in range(stream_count)]
-    for step, earlier in enumerate(dependencies):
+    for task, earlier in enumerate(dependencies):
         stream = _choose_stream(queues, earlier, clocks)
         clock = clocks[queues[stream][-1]] if queues[stream] else [-1] * stream_count
         waits.append([])
-        # Latest first, since a later step's event may imply an earlier one's, never the reverse.
+        # Latest first, since a later task's event may imply an earlier one's, never the reverse.
         for other in sorted(earlier, reverse=True):
             if clock[streams[other]] < other:
-                waits[step].append(other)
+                waits[task].append(other)
                 clock = list(map(max, clock, clocks[other]))
-        clocks.append([*clock[:stream], step, *clock[stream + 1 :]])
+        clocks.append([*clock[:stream], task, *clock[stream + 1 :]])
         streams.append(stream)
-        queues[stream].append(step)
+        queues[stream].append(task)
 
-    def horizon(step: int) -> int:
-        last = step
+    def horizon(task: int) -> int:
+        last = task
         for queue in queues:
-            unordered = bisect_left(queue, step, key=lambda other: clocks[other][streams[step]])
+            unordered = bisect_left(queue, task, key=lambda other: clocks[other][streams[task]])
             last = max(last, queue[unordered - 1] if unordered else 0)
         return last
 
-    return Schedule(streams, waits, [horizon(step) for step in steps])
+    return Schedule(streams, waits, [horizon(task) for task in tasks])
 
 
 def _choose_stream(

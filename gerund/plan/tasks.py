@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 from gerund.graph import Array, DType, Layout, Node
+from gerund.graph.traced import current
 
 ARENA = -1
 CONSTANT = -2
@@ -22,6 +23,9 @@ class Buffer(NamedTuple):
     `slot` is `ARENA` (at `offset`, a multiple of `ALIGNMENT`), `CONSTANT` (`data`, in any strides)
     or the index of an array that is bound at each launch. Only the arena is aligned beyond the
     element size, and nothing is padded: a kernel must not touch a byte past the end.
+
+    For a driver that runs size programs, the sizes, the offset and the elements of `data` may be
+    traced integers.
     """
 
     name: str
@@ -35,6 +39,12 @@ class Buffer(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def settled(self) -> Buffer:
+        """In plain numbers, for the request in hand."""
+        name, dtype, shape, layout, slot, offset, data = self
+        data = None if data is None else data.astype(dtype, copy=False)
+        return Buffer(name, dtype, tuple(map(current, shape)), layout, slot, current(offset), data)
 
 
 class Launch(Protocol):
@@ -60,6 +70,7 @@ class Kernel(Protocol):
 
         `known` has each input's value if the planner knows it, as it does for constants and for
         what the operator `needs`. Some output is not empty. None asks for the host kernel.
+        On `cpu` the sizes are traced integers, so nothing of them may outlive the launch.
         """
 
 

@@ -1,11 +1,13 @@
 """How a loaded model runs, as plain data for `gectl inspect`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gerund.graph import Node
 from gerund.ops import find_operator
 from gerund.ops.core.control import is_control_flow
 from gerund.plan.description import describe_plan
+from gerund.plan.planner import Plan
 from gerund.plan.segments import Segment
 from gerund.runtime.device import Device, computes
 from gerund.runtime.runner import GraphRunner
@@ -39,7 +41,9 @@ def describe_nodes(root: GraphRunner, device: Device) -> list[dict[str, Any]]:
     ]
 
 
-def describe_stages(runner: GraphRunner, device: Device) -> dict[str, Any]:
+def describe_stages(
+    runner: GraphRunner, device: Device, previews: Mapping[Segment, Plan]
+) -> dict[str, Any]:
     """`kind` is planned, unplanned (no request has reached it yet) or dynamic (a lone node)."""
 
     def describe(stage: Segment | Node) -> dict[str, Any]:
@@ -51,12 +55,13 @@ def describe_stages(runner: GraphRunner, device: Device) -> dict[str, Any]:
                 "kind": "dynamic",
                 "name": stage.name,
                 "op_type": stage.op_type,
-                "subgraphs": [describe_stages(child, device) for child in inner],
+                "subgraphs": [describe_stages(child, device, {}) for child in inner],
             }
         ready = device.plans.latest(stage)
-        if ready is None:
+        plan = previews.get(stage) or (ready.plan if ready else None)
+        if plan is None:
             return {"kind": "unplanned", "nodes": len(stage.nodes)}
-        shapes = {value.name: list(ready.plan.buffers[value].shape) for value in stage.inputs}
-        return {"kind": "planned", "shapes": shapes, **describe_plan(ready.plan)}
+        shapes = {value.name: list(plan.buffers[value].settled().shape) for value in stage.inputs}
+        return {"kind": "planned", "shapes": shapes, **describe_plan(plan)}
 
     return {"segments": [describe(stage) for stage in runner.stages]}

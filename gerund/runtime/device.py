@@ -7,10 +7,12 @@ from gerund.drivers import open_driver
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import DriverOptions
 from gerund.graph import Array, Node, Value
+from gerund.graph.traced import SizeProgram
 from gerund.ops import find_operator
 from gerund.plan.binder import Binder
 from gerund.plan.likeness import likeness
-from gerund.plan.planner import Planner
+from gerund.plan.planner import Plan, make_plan
+from gerund.plan.requests import flatten, traced_inputs
 from gerund.plan.segments import Segment
 from gerund.plan.tasks import Kernel, Sizes
 from gerund.runtime.api import LoadOptions
@@ -30,7 +32,6 @@ class Device:
         self.arena_bytes = 0
         limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self.memory_limit = limit
-        self._planner = Planner(Binder(self.kernels, limit), self.driver.streams)
 
     def prepare(self, segments: Iterable[Segment]) -> None:
         nodes = [node for s in segments for node in s.nodes if node not in s.planned]
@@ -45,21 +46,48 @@ class Device:
     def plan(
         self, segment: Segment, shapes: Sequence[Sizes], arrays: Mapping[Value, Array]
     ) -> ReadyPlan:
-        """The plan for these input shapes and for the segment's keys, which `arrays` holds."""
-        key: tuple[Hashable, ...] = tuple(shapes)
+        """A plan that is fitted to these input shapes and to the segment's keys in `arrays`."""
+        request: tuple[Hashable, ...] = (segment, *shapes)
         for value in segment.keys:
-            key += (arrays[value].tobytes(),)
-        ready = self.plans.get(segment, key)
+            request += (arrays[value].tobytes(),)
+        ready = self.plans.fitted_to(request)
         if ready is None:
-            # The plan may keep views of its keys, and the caller may overwrite the originals.
-            keys = {value: arrays[value].copy() for value in segment.keys}
-            plan = self._planner.plan(segment, shapes, keys)
-            if plan.arena_bytes > self.arena_bytes:
-                self.driver.reserve(plan.arena_bytes)
-                self.arena_bytes = plan.arena_bytes
-            ready = ReadyPlan(plan, self.driver.distribute(plan.tasks))
-            self.plans.put(segment, key, ready)
+            ready = self._fit(segment, request, shapes, arrays)
+        if ready.arena_bytes > self.arena_bytes:
+            self.driver.reserve(ready.arena_bytes)
+            self.arena_bytes = ready.arena_bytes
         return ready
+
+    def preview(self, segment: Segment, shapes: Sequence[Sizes]) -> Plan:
+        """A plan to look at, for a segment without keys. It takes no memory on the device."""
+        return self._make(segment, shapes, {})
+
+    def _fit(
+        self,
+        segment: Segment,
+        request: Hashable,
+        shapes: Sequence[Sizes],
+        arrays: Mapping[Value, Array],
+    ) -> ReadyPlan:
+        run_sizes = self.driver.run_sizes
+        if run_sizes is None:
+            # The plan may keep views of its keys, and the caller may overwrite the originals.
+            plan = self._make(segment, shapes, {v: arrays[v].copy() for v in segment.keys})
+            ready = ReadyPlan(segment, plan, self.driver.distribute(plan.tasks), request)
+            return self.plans.add(ready, request)
+        form, numbers = flatten(segment, shapes, arrays)
+        for ready in self.plans.variants(segment, form):
+            if run_sizes(ready.sizes, numbers):
+                return self.plans.refitted(ready, request)
+        sizes = SizeProgram(numbers)
+        with sizes.recording():
+            plan = self._make(segment, *traced_inputs(sizes, segment, shapes, arrays))
+            program = self.driver.distribute(plan.tasks)
+        return self.plans.add(ReadyPlan(segment, plan, program, form, sizes), request)
+
+    def _make(self, segment: Segment, shapes: Sequence[Sizes], keys: Mapping[Value, Array]) -> Plan:
+        binder = Binder(self.kernels, self.memory_limit)
+        return make_plan(segment, binder, self.driver.streams, shapes, keys)
 
     def close(self) -> None:
         self.plans.clear()

@@ -82,7 +82,8 @@ class LoadedModel:
         for shapes in [{}] if fixed else self.compiled.shapes:
             if self._serving(shapes) is not self:
                 continue
-            self._plan_ahead(shapes)
+            for segment, sizes in self._first_segment(shapes).items():
+                self.device.plan(segment, sizes, {})
         declared = {n.attrs["variable"]: n.attrs["initial"] for r in runners for n in r.variables}
         self.variables.declare(declared)
         self._declared = tuple(declared)
@@ -197,12 +198,12 @@ class LoadedModel:
             given = {name: tuple(sizes) for name, sizes in (shapes or {}).items()}
             if (serving := self._serving(given)) is not self:
                 return serving.describe_plan(shapes)
-            if shapes or not len(self.device.plans):
-                self._plan_ahead(shapes or {})
-            return describe_stages(self.runner, self.device)
+            wanted = self._first_segment(given) if given or not self.device.plans else {}
+            previews = {first: self.device.preview(first, wanted[first]) for first in wanted}
+            return describe_stages(self.runner, self.device, previews)
 
-    def _plan_ahead(self, given: Mapping[str, Sequence[int]]) -> None:
-        """Plan the first segment, if shapes alone decide it."""
+    def _first_segment(self, given: Mapping[str, Sequence[int]]) -> dict[Segment, list[Sizes]]:
+        """The first segment with its inputs' shapes, if shapes alone decide its plan."""
         graph = self.runner.graph
         check_names("input", given, [value.name for value in graph.inputs])
         named = {
@@ -220,7 +221,8 @@ class LoadedModel:
         shapes.update((node.output, node.attrs["initial"].shape) for node in self.runner.variables)
         first = self.runner.stages[0] if self.runner.stages else None
         if isinstance(first, Segment) and not first.keys:
-            self.device.plan(first, [shapes[value] for value in first.inputs], {})
+            return {first: [shapes[value] for value in first.inputs]}
+        return {}
 
     def _check_open(self) -> None:
         if self._closed:

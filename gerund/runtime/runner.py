@@ -111,8 +111,7 @@ class GraphRunner:
             slots.append(array if value in self._in_place else to_physical(array, value.layout))
         ready = self._device.plan(segment, shapes, arrays)
         plan = ready.plan
-        for value in plan.fresh:
-            buffer = plan.buffers[value]
+        for value, buffer in zip(plan.fresh, ready.fresh, strict=True):
             if value in self.pasts:
                 slots.append(run.caches.extend(arrays[self.pasts[value]], buffer.shape))
             elif value in places and buffer.layout is None:
@@ -128,8 +127,7 @@ class GraphRunner:
             raise RunFault(fault, plan.tasks[fault.position].name) from fault
         for position in tripped:
             run.tripped.append(plan.tasks[position].name)
-        for value in segment.outputs:
-            buffer = plan.buffers[value]
+        for value, buffer in zip(segment.outputs, ready.outputs, strict=True):
             dense = slots[buffer.slot] if buffer.data is None else buffer.data
             arrays[value] = to_logical(dense, buffer.shape, buffer.layout)
 

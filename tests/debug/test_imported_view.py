@@ -142,17 +142,19 @@ def test_a_trip_that_no_operator_explains_is_blamed_on_its_task():
     assert (record.op_name, record.cause) == (tripped.tripped[0], "kernel")
 
 
-def test_instrumented_programs_go_when_their_watcher_does():
-    with LoadedModel(compile_model(logarithm())) as model:
+# On `cpu`, one plan serves a size of 1 and one all others.
+@pytest.mark.parametrize(("device", "programs"), [("cpu", 2), ("emulator", 64)])
+def test_instrumented_programs_go_when_their_watcher_does(device, programs):
+    with LoadedModel(compile_model(logarithm()), LoadOptions(device)) as model:
         watchlist = Watchlist(model)
         watchlist.add("key", Selection())
         group = watchlist.group(["key"])
         for size in range(1, 100):
             model.run(vector(*[3] * size), probe=watchlist.recorder(group, lambda frame: None))
-        plans = model.device.plans._plans.values()
-        assert sum(len(ready.variants) for ready in plans) == 64
+        plans = list(model.device.plans._plans)
+        assert sum(len(ready.tapped) for ready in plans) == programs
         watchlist.remove("key")
-        assert not any(ready.variants for ready in plans)
+        assert not any(ready.tapped for ready in plans)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int64", "uint8", "complex64"])

@@ -57,12 +57,14 @@ EVERY_FAMILY = """
     summed = ReduceSum(t)
     picked = GatherND(table, ids)
     best, places = TopK(q, one)
+    counted = Range(axis, limit, axis)
 """
 
 
 @pytest.fixture(scope="module")
 def nodes():
     inputs = {"image": sample((1, 32, 28, 28)), "ids": np.zeros((4, 1), np.int64)}
+    inputs["limit"] = np.array(5)
     constants = {
         "filters": sample((32, 32, 3, 3)),
         "depthwise": sample((32, 1, 3, 3)),
@@ -78,7 +80,8 @@ def nodes():
         "one": integers(1),
         "axis": np.array(1),
     }
-    model = model_of(EVERY_FAMILY, inputs, constants, "pooled summed picked best places", opset=20)
+    outputs = "pooled summed picked best places counted"
+    model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
     driver = CpuDriver(DriverOptions(threads=1))
     try:
         return [*tasks(lowered(model, driver)), *map(predictor_node, PREDICTORS)]

@@ -103,9 +103,9 @@ def test_other_broadcasts_stay_outside_the_epilogue(shape):
     assert fused_types(f"{CONV} y = Mul(c, g)", inputs=inputs) == ["Conv", "Mul"]
 
 
-def test_a_residual_that_the_planner_makes_leaves_the_convolution_native():
+def test_a_residual_made_from_sizes_is_a_task_that_the_convolution_reads():
     body = f"{CONV} s = Shape(x) z = ConstantOfShape<value=float[1]{{2}}>(s) y = Add(c, z)"
-    assert fused_types(body, dims={"x": ("n", 6, "h", "w")}) == ["Conv", "Add"]
+    assert fused_types(body, dims={"x": ("n", 6, "h", "w")}) == ["ConstantOfShape", "Conv"]
 
 
 @pytest.mark.parametrize("shape", [(2, 6, 5, 7), (1, 6, 1, 7)])

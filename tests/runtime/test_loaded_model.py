@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from gerund.errors import GerundError
-from gerund.runtime import cache
 from tests.runtime.support import floats, load
 
 PAIR = "g (float[batch,3] a, float[batch,3] b) => (float[batch,3] y) { y = Add(a, b) }"
@@ -65,15 +64,6 @@ def test_reshapes_cost_no_task(device):
         (segment,) = model.describe_plan({"x": (4, 6)})["segments"]
     assert [task["op_type"] for task in segment["tasks"]] == ["Softmax"]
     assert segment["arena_bytes"] == 0
-
-
-def test_plans_are_reused_within_a_bound(device):
-    with load(PAIR, device) as model:
-        for size in (1, 2, 1, *range(3, cache.MOST_PLANS + 9), 1):
-            ones = np.ones((size, 3), np.float32)
-            assert model.run({"a": ones, "b": ones}).outputs["y"].sum() == 6 * size
-        assert model.plan_cache()["hits"] == 1
-        assert model.plan_cache()["plans"] == cache.MOST_PLANS
 
 
 def test_a_seed_repeats_random_numbers(device):

@@ -31,16 +31,13 @@ def feed(past, new=1):
     return {"past": floats(past, 6), "x": floats(new, 6)}
 
 
-def test_a_plan_does_not_depend_on_those_before_it(device):
+def test_an_answer_does_not_depend_on_the_shapes_before_it(device):
     with load(MODEL, device) as model:
         for sizes in [(3,), (4,), (5,), (0,), (1,), (40,), (39, 2), (2, 0), (41,)]:
             inputs = feed(*sizes)
             found = model.run(inputs).outputs
             for name, wanted in run_onnxruntime(parse(MODEL), inputs).items():
                 np.testing.assert_allclose(found[name], wanted, rtol=1e-5, atol=1e-4)
-            with load(MODEL, device) as fresh:
-                fresh.run(inputs)
-                assert model.describe_plan() == fresh.describe_plan()
 
 
 def test_earlier_plans_and_refused_shapes_leave_each_other_alone(device):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gerund.plan.memory import Lifetime, assign_offsets, peak_bytes
+from gerund.plan.memory import Lifetime, lay_out_arena, peak_bytes
 from gerund.plan.streams import schedule
 
 
@@ -48,7 +48,7 @@ def test_blocks_that_live_together_never_overlap():
     rng = random.Random(0)
     starts = [rng.randrange(100) for _ in range(200)]
     lifetimes = [Lifetime(rng.randint(1, 5000), s, s + rng.randrange(40)) for s in starts]
-    offsets, size = assign_offsets(lifetimes)
+    offsets, size = lay_out_arena(lifetimes)
     assert all(offset % 64 == 0 for offset in offsets)
     for (a, at), (b, bt) in itertools.combinations(zip(lifetimes, offsets, strict=True), 2):
         if a.first <= b.last and b.first <= a.last:
@@ -58,4 +58,4 @@ def test_blocks_that_live_together_never_overlap():
 
 def test_a_chain_needs_two_blocks():
     lifetimes = [Lifetime(640, step, step + 1) for step in range(100)]
-    assert assign_offsets(lifetimes)[1] == peak_bytes(lifetimes) == 1280
+    assert lay_out_arena(lifetimes)[1] == peak_bytes(lifetimes) == 1280

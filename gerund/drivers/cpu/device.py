@@ -1,7 +1,6 @@
 """What a driver and its programs share: code, threads and memory."""
 
 import threading
-from collections.abc import Sequence
 
 from gerund.drivers.contract import DriverOptions
 from gerund.drivers.cpu import pages
@@ -10,7 +9,6 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pool import Pool
-from gerund.drivers.cpu.table import Entry
 
 
 class Device:
@@ -21,14 +19,13 @@ class Device:
         # Held during a launch, so that nothing is freed under running code.
         self.lock = threading.RLock()
         self.closed = False
-        self.last_entries: Sequence[Entry] = ()
         self._move_arena(0)
         self.pool = Pool(self.jit, threads)
 
     def reserve(self, arena_bytes: int) -> None:
         if arena_bytes > self.arena.size:
             with self.lock:
-                self._move_arena(arena_bytes)
+                self._move_arena(pages.with_headroom(arena_bytes, self.arena.size))
 
     def close(self) -> None:
         with self.lock:
@@ -37,7 +34,6 @@ class Device:
                 self.pool.close()
                 self.jit.close()
                 self.constants.clear()
-                self.last_entries = ()
                 self._move_arena(0)
 
     def _move_arena(self, size: int) -> None:

@@ -11,6 +11,7 @@ from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
+from gerund.drivers.cpu.sizes import SizeInterpreter
 from gerund.errors import Code, GerundError
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32
@@ -32,6 +33,7 @@ class CpuDriver:
             )
         self._device = Device(machine or Machine.host(), self.threads, options)
         self._group = options.group
+        self.run_sizes = SizeInterpreter(self._device.jit).run
         # Workers must end before their code is freed, also if nobody closes the driver.
         self._close = weakref.finalize(self, self._device.close)
         # So that neither a plan nor a first subscriber waits for the compiler.

@@ -1,7 +1,15 @@
 """Every family of native kernels. The first that supports a node runs it."""
 
 from gerund.drivers.cpu.kernel import Family
-from gerund.drivers.cpu.kernels import elementwise, normalization, reduction, scan, softmax, top_k
+from gerund.drivers.cpu.kernels import (
+    elementwise,
+    normalization,
+    positions,
+    reduction,
+    scan,
+    softmax,
+    top_k,
+)
 from gerund.drivers.cpu.kernels.attention import fused
 from gerund.drivers.cpu.kernels.classical import linear, svm, trees
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
@@ -38,6 +46,7 @@ FAMILIES: tuple[Family, ...] = (
     reduction,
     scan,
     triangle,
+    positions,
     top_k,
     linear,
     svm,

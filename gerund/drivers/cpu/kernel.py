@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias
@@ -13,6 +14,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.spec import Spec, record_of
 from gerund.drivers.cpu.tile import WRONG_LENGTH
 from gerund.graph import Array, Node
+from gerund.graph.traced import least, may_hold, most, pick
 from gerund.ops.core.operator import Operand
 from gerund.plan.tasks import Kernel, Sizes
 
@@ -49,6 +51,12 @@ class Function(Generic[A]):
             given = type(arguments).__name__
             raise TypeError(f"{self._name} takes a {self._record.__name__}, not a {given}")
         return Phase(self._address, tiles, *flatten(arguments))
+
+    def unless(self, condition: bool, other: Function[A]) -> Function[A]:
+        """This one, or the other in requests that meet the condition. It adds no guard."""
+        either = copy.copy(self)
+        either._address = pick(condition, other._address, self._address)
+        return either
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,13 +103,13 @@ class Context:
     def split(self, count: int, cost: int = 1, multiple: int = 1) -> tuple[int, int]:
         """Cut `count` items of `cost` cheap elements each into (tiles, items per tile)."""
         worthwhile = count * cost // _SMALLEST_TILE
-        if self.threads == 1 or worthwhile < 2:
-            return min(count, 1), count
-        tiles = min(worthwhile, self.threads * _TILES_PER_THREAD)
-        if tiles > self.threads:
-            tiles -= tiles % self.threads
-        size = -(-count // (tiles * multiple)) * multiple
-        return -(-count // size), size
+        is_shared = self.threads > 1 and worthwhile >= 2
+        if not may_hold(is_shared):
+            return least(count, 1), count
+        tiles = least(most(worthwhile, 1), self.threads * _TILES_PER_THREAD)
+        tiles -= tiles % self.threads * (tiles > self.threads)
+        size = pick(is_shared, -(-count // (tiles * multiple)) * multiple, count)
+        return -(-count // most(size, 1)), size
 
 
 def thread_areas(**floats: int) -> tuple[dict[str, int], int]:

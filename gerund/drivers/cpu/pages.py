@@ -10,6 +10,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array
 
 HUGE_PAGE = 2 << 20
+_MOST_HEADROOM = 256 << 20
 
 
 def address_of(array: Array) -> int:
@@ -31,6 +32,14 @@ def allocate(size: int) -> Array:
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memory[start : start + size]
+
+
+def with_headroom(needed: int, held: int) -> int:
+    """How much to allocate in place of `held` bytes, so that growing sizes seldom move.
+
+    Pages that nobody touches cost nothing, and every move faults all of them in again.
+    """
+    return max(needed, min(2 * held, needed + _MOST_HEADROOM))
 
 
 def drop_mapped_pages(array: Array) -> None:

@@ -42,8 +42,9 @@ class Pool:
 
     def reserve_scratch(self, thread_bytes: int) -> None:
         """Only between launches."""
-        if thread_bytes > self._shared[Shared.SCRATCH_STRIDE]:
-            stride = thread_bytes + -thread_bytes % _PAGE
+        held = int(self._shared[Shared.SCRATCH_STRIDE])
+        if thread_bytes > held:
+            stride = pages.with_headroom(thread_bytes + -thread_bytes % _PAGE, held)
             self._scratch = pages.allocate(stride * self._threads)
             self._shared[Shared.SCRATCH] = pages.address_of(self._scratch)
             self._shared[Shared.SCRATCH_STRIDE] = stride

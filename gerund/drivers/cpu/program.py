@@ -3,7 +3,6 @@
 import time
 from array import array
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import TaskFault
 from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.pages import address_of
-from gerund.drivers.cpu.table import CollectiveHandler, Table, handler_factory
+from gerund.drivers.cpu.table import CollectiveHandler, Rows, Table, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.drivers.host import buffer_array, run_host_task, summarise
 from gerund.errors import Code, GerundError
@@ -23,21 +22,16 @@ from gerund.plan.tasks import NodeTask, StatisticsTask, Task
 class CpuProgram:
     def __init__(self, device: Device, tasks: Sequence[Task], group: Group | None) -> None:
         self._device = device
-        table = Table(device.last_entries)
+        table = Table()
         handlers = distribute_tasks(tasks, handler_factory(table, device.context, group))
         self._handlers = handlers
-        self._entries = device.last_entries = table.finish()
         self._on_host = [i for i, handler in enumerate(handlers) if handler.on_host]
-        records = [entry.records for entry in self._entries]
-        self._starts = [0, *accumulate(map(len, records))]
-        self._records = np.frombuffer(b"".join(records), np.int64).copy()
-        most_pointers = max([entry.most_pointers for entry in self._entries], default=0)
-        self._pointers = np.empty(most_pointers, np.int64)
+        self._rows: Rows | None = table.finish()
+        self._starts = [self._rows.address + start for start in table.starts]
+        self._pointers = np.empty(table.most_pointers, np.int64)
         self._tripped = np.empty(len(tasks), np.int64)
-        self._addresses = [address_of(a) for a in (self._records, self._pointers, self._tripped)]
-        self._released = False
-        with device.lock:
-            device.pool.reserve_scratch(max([h.launch.thread_bytes for h in handlers], default=0))
+        self._addresses = [address_of(a) for a in (self._pointers, self._tripped)]
+        self._has_scratch = False
 
     def launch(
         self,
@@ -50,8 +44,13 @@ class CpuProgram:
             assert seconds.dtype == FLOAT64 and seconds.flags.c_contiguous
             assert seconds.shape[0] >= stop and seconds.shape[1:] == (2,)
         with self._device.lock:
-            if self._device.closed or self._released:
+            if self._device.closed or self._rows is None:
                 raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
+            if self._rows.refresh() or not self._has_scratch:
+                # If this fails, the next launch must try again.
+                self._has_scratch = False
+                self._device.pool.reserve_scratch(int(self._rows.thread_bytes))
+                self._has_scratch = True
             bases = array("Q", [0, self._device.arena_address, *map(address_of, slots)])
             tripped: list[int] = []
             for position in self._on_host:
@@ -62,9 +61,8 @@ class CpuProgram:
 
     def release(self) -> None:
         with self._device.lock:
-            self._released = True
             release_tasks(self._handlers)
-            self._handlers, self._entries = [], []
+            self._handlers, self._rows = [], None
 
     def _replay(
         self, start: int, stop: int, bases: "array[int]", seconds: Array | None
@@ -72,11 +70,11 @@ class CpuProgram:
         if start >= stop:
             return []
         pool = self._device.pool
-        records, pointers, tripped = self._addresses
+        pointers, tripped = self._addresses
         result = pool.replay(
             pool.address,
-            records + self._starts[start],
-            records + self._starts[stop],
+            self._starts[start],
+            self._starts[stop],
             bases.buffer_info()[0],
             pointers,
             tripped,

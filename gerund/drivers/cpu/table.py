@@ -1,9 +1,9 @@
 """A handler per task type, each of which writes its task into the scheduler's table."""
 
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.scheduler import Record
 from gerund.drivers.handlers import TaskHandler
 from gerund.graph import Array
+from gerund.graph.dtypes import INT64
+from gerund.graph.traced import Traced, is_traced, most
 from gerund.plan import tasks
 from gerund.plan.tasks import CONSTANT, Buffer, Task
 
@@ -24,57 +26,93 @@ from gerund.plan.tasks import CONSTANT, Buffer, Task
 _FIRST_SLOT = -CONSTANT
 
 
-class Entry(NamedTuple):
-    """A task's records in the table."""
-
-    task: Task
-    records: bytes
-    most_pointers: int
-    # Arrays whose addresses are in the records.
-    held: Sequence[Array]
-
-
-def _encode(task: Task, position: int, launch: CpuLaunch, scratch: Buffer | None) -> Entry:
-    buffers = {INPUT: task.reads, OUTPUT: task.writes, SCRATCH: (scratch,)}
-    words: list[int] = []
-    held = []
-    # An empty record still gets its task timed.
-    phases = launch.phases or [Phase(0, 0, (), ())]
-    for function, tiles, refs, integers in phases:
-        count = len(refs)
-        words += (Record.POINTERS + 2 * count + len(integers), position, function, tiles, count)
-        for kind, index, offset in refs:
-            if kind == ADDRESS:
-                words += (0, offset)
-            elif index >= len(buffers[kind]) or (buffer := buffers[kind][index]) is None:
-                words += (0, 0)
-            elif buffer.data is None:
-                words += (buffer.slot + _FIRST_SLOT, buffer.offset + offset)
-            else:
-                held.append(np.ascontiguousarray(buffer.data))
-                words += (0, address_of(held[-1]) + buffer.offset + offset)
-        words += integers
-    most_pointers = max([len(phase.buffers) for phase in phases])
-    return Entry(task, array("q", words).tobytes(), most_pointers, held)
-
-
 class Table:
-    """`earlier` is the last program's: a revised plan has most of its tasks in the same places."""
+    """Every phase of a program, as words for the native code. Some may follow the request."""
 
-    def __init__(self, earlier: Sequence[Entry]) -> None:
-        self.entries: list[Entry] = []
-        self._earlier = iter(earlier)
+    def __init__(self) -> None:
+        # Where each task's rows start, in bytes, and then where the last ones end.
+        self.starts = [0]
+        self.most_pointers = 0
+        self._words: list[int] = []
+        self._thread_bytes = 0
+        # Arrays whose addresses are in the table, by the buffer that each is made from.
+        self._held: dict[tuple[str, int], Array] = {}
+        # Those of them that hold traced integers, each with those.
+        self._size_tensors: list[tuple[Array, Array]] = []
 
     def add(self, task: Task, launch: CpuLaunch, scratch: Buffer | None) -> None:
-        entry = next(self._earlier, None)
-        if entry is None or entry.task is not task:
-            entry = _encode(task, len(self.entries), launch, scratch)
-        self.entries.append(entry)
+        buffers = {INPUT: task.reads, OUTPUT: task.writes, SCRATCH: (scratch,)}
+        words, position = self._words, len(self.starts) - 1
+        # An empty row still gets its task timed.
+        for phase in launch.phases or [Phase(0, 0, (), ())]:
+            refs, integers = phase.buffers, phase.integers
+            count = len(refs)
+            length = Record.POINTERS + 2 * count + len(integers)
+            words += (length, position, phase.function, phase.tiles, count)
+            for kind, index, offset in refs:
+                if kind == ADDRESS:
+                    words += (0, offset)
+                elif index >= len(buffers[kind]) or (buffer := buffers[kind][index]) is None:
+                    words += (0, 0)
+                elif buffer.data is None:
+                    words += (buffer.slot + _FIRST_SLOT, buffer.offset + offset)
+                else:
+                    words += (0, address_of(self._hold(buffer)) + buffer.offset + offset)
+            words += integers
+            self.most_pointers = max(self.most_pointers, count)
+        self.starts.append(len(words) * INT64.itemsize)
+        if is_traced(launch.thread_bytes) or launch.thread_bytes:
+            self._thread_bytes = most(self._thread_bytes, launch.thread_bytes)
 
-    def finish(self) -> list[Entry]:
-        """Lets go of the earlier entries, which the handlers would otherwise keep alive."""
-        self._earlier = iter(())
-        return self.entries
+    def _hold(self, buffer: Buffer) -> Array:
+        assert buffer.data is not None
+        key = buffer.name, id(buffer.data)
+        if key not in self._held:
+            if buffer.data.dtype == buffer.dtype:
+                self._held[key] = np.ascontiguousarray(buffer.data)
+            else:
+                self._held[key] = np.empty(buffer.data.shape, buffer.dtype)
+                self._size_tensors.append((self._held[key], buffer.data))
+        return self._held[key]
+
+    def finish(self) -> "Rows":
+        return Rows(self._words, self._thread_bytes, self._size_tensors, list(self._held.values()))
+
+
+class Rows:
+    """A finished table in native memory, which `refresh` keeps up with its size program."""
+
+    def __init__(
+        self,
+        words: Sequence[int | Traced],
+        thread_bytes: int,
+        size_tensors: Sequence[tuple[Array, Array]],
+        held: Sequence[Array],
+    ) -> None:
+        self.thread_bytes = thread_bytes
+        self._size_tensors, self._held = size_tensors, held
+        traced = {at: word for at, word in enumerate(words) if type(word) is Traced}
+        self._targets = np.array(list(traced), np.intp)
+        self._sources = np.array([word.position for word in traced.values()], np.intp)
+        self._words = np.array([0 if type(word) is Traced else word for word in words], INT64)
+        self.address = address_of(self._words)
+        numbers = chain(traced.values(), [thread_bytes], *(data.flat for _, data in size_tensors))
+        programs = {number.program for number in numbers if type(number) is Traced}
+        assert len(programs) <= 1, "a traced integer was kept from another plan"
+        self._sizes = programs.pop() if programs else None
+        self._values: object = ()
+
+    def refresh(self) -> bool:
+        """Says whether the sizes are new."""
+        values = self._sizes.values if self._sizes else None
+        if values is self._values:
+            return False
+        if values is not None:
+            self._words[self._targets] = np.frombuffer(values, INT64)[self._sources]
+            for target, data in self._size_tensors:
+                target[...] = data
+        self._values = values
+        return True
 
 
 class CpuHandler(TaskHandler):

@@ -36,6 +36,8 @@ FAMILIES: tuple[type[CudaKernel], ...] = (
 class CudaDriver:
     threads = 1
     streams = STREAMS
+    # A captured graph has its sizes built in.
+    run_sizes = None
     channels_last = True
 
     def __init__(self, ordinal: int, options: DriverOptions) -> None:

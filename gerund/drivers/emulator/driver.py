@@ -19,6 +19,8 @@ from gerund.plan.tasks import Kernel, Task
 class EmulatorDriver:
     threads = 1
     streams = 4
+    # It plans each set of shapes anew, so that it checks size programs.
+    run_sizes = None
     # It takes every fusion and layout, so that it checks lowering too.
     channels_last = True
 

@@ -9,7 +9,7 @@ from gerund.graph.effects import variable_names
 from gerund.lower.cut.halo import halo_rows
 from gerund.lower.cut.sizes import is_computable, note_sizes
 from gerund.lower.cut.ways import Split, is_multiple, rule_cuts, size_of, stated_cuts
-from gerund.lower.planned import planned_nodes
+from gerund.lower.planned import shape_only_nodes
 from gerund.ops.core.operator import Cut
 
 # Columns are shared out in runs of this many, which keeps the kernels' panels full.
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 class Chooser:
     def __init__(self, graph: Graph, contents: Mapping[Value, Array], count: int) -> None:
         self._graph, self._contents, self._count = graph, contents, count
-        self._planned = planned_nodes(graph)
+        self._planned = shape_only_nodes(graph)
         self._known_sizes: dict[str, tuple[Value, int]] = {}
         variables = variable_names(graph.nodes())
         assigned = {variables[node.output] for node in graph.nodes() if node.op_type == "Assign"}

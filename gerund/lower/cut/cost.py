@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from gerund.graph import Dim, Graph, Symbol, Value
 from gerund.lower.cut.rewrite import RankGraph
-from gerund.lower.planned import planned_nodes
+from gerund.lower.planned import shape_only_nodes
 from gerund.ops.collectives import is_collective
 
 _FLOPS_PER_SECOND = 60e9
@@ -39,7 +39,7 @@ def estimate_seconds(part: RankGraph, sizes: Mapping[str, int], count: int) -> f
 
     for units, own in part.shares.items():
         known[str(own.factor)] = -(-size(units) // count)
-    seconds, planned = 0.0, planned_nodes(part.graph)
+    seconds, planned = 0.0, shape_only_nodes(part.graph)
     for node in part.graph.nodes():
         values = [value for value in (*node.inputs, *node.outputs) if value and value.dtype]
         nbytes = [elements(value) * value.dtype.itemsize for value in values if value.dtype]

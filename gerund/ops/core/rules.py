@@ -1,13 +1,14 @@
 """What the shape and type rules of several families share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, DType, Node, NotStatic, Shape, Symbol, format_shape
 from gerund.graph.dtypes import FLOAT_TYPES, INT32, INT64, dtype_name, from_onnx
+from gerund.graph.traced import is_traced
 from gerund.ops.core.operator import DTypeRule, Operand, dtype_of
 
 INDEX_TYPES = frozenset({INT32, INT64})
@@ -177,8 +178,8 @@ def vector(operand: Operand, what: str) -> list[Dim]:
 
 
 def static(dims: Iterable[Dim]) -> tuple[int, ...]:
-    """Sizes that are all known, as they are at plan time."""
-    return tuple(map(int, dims))
+    """Sizes that are all known, as they are at plan time. Traced ones stay traced."""
+    return tuple([cast(int, dim) if is_traced(dim) else int(dim) for dim in dims])
 
 
 def operands(*arrays: Array | None) -> list[Any]:

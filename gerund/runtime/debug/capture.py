@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from gerund.graph import Array, Node, Value
+from gerund.graph.traced import current
 from gerund.ops.core.control import is_control_flow
 from gerund.plan.layouts import to_logical
 from gerund.plan.planner import Plan
@@ -71,6 +72,8 @@ class Capture:
         self.is_whole = True
         self.plans: list[Plan] = []
         self._recorder, self._needs = recorder, needs
+        # Of the values that tasks measured.
+        self._shapes: dict[Value, tuple[int, ...]] = {}
         self._places: list[tuple[int, Mapping[str, tuple[int, int]]]] = []
 
     def place(self, *names: str) -> tuple[int, int]:
@@ -109,7 +112,7 @@ class Capture:
             return ready.program.launch(slots, self.run.seed)
         self._places.append((first_id, program.places))
         for value in program.unwritten:
-            buffer = plan.buffers[value]
+            buffer = plan.buffers[value].settled()
             dense = buffer.data
             if dense is None:
                 dense = slots[buffer.slot] if buffer.nbytes else np.empty(0, buffer.dtype)
@@ -120,28 +123,28 @@ class Capture:
             [*slots, *sums, *self._make_room(program, plan)], self.run.seed, seconds
         )
         for values, row in zip(program.measured.values(), sums, strict=True):
-            stats = from_sums(row.tolist(), math.prod(plan.buffers[values[0]].shape))
+            for value in values:
+                self._shapes[value] = tuple(map(current, plan.buffers[value].shape))
+            stats = from_sums(row.tolist(), math.prod(self._shapes[values[0]]))
             self.statistics.update(dict.fromkeys(values, stats))
         if seconds is not None:
             self._note_times(plan, first_id, seconds[program.own_positions] - recorder.started)
         return tripped
 
     def shape(self, value: Value) -> tuple[int, ...]:
-        if value in self.arrays:
-            return self.arrays[value].shape
-        return next(plan.buffers[value].shape for plan in self.plans if value in plan.buffers)
+        return self.arrays[value].shape if value in self.arrays else self._shapes[value]
 
     def _make_room(self, program: TappedProgram, plan: Plan) -> list[Array]:
         """The arrays that copy tasks fill. They are kept now, since a later task may fault."""
         targets = []
         for values in program.copied.values():
-            first = plan.buffers[values[0]]
+            first = plan.buffers[values[0]].settled()
             targets.append(np.empty(math.prod(first.shape), first.dtype))
             for value in values:
-                buffer = plan.buffers[value]
+                buffer = plan.buffers[value].settled()
                 self.arrays[value] = to_logical(targets[-1], buffer.shape, buffer.layout)
         for name, (_, buffer) in program.scratch.items():
-            targets.append(np.empty(buffer.nbytes, np.uint8))
+            targets.append(np.empty(buffer.settled().nbytes, np.uint8))
             self.scratch[name] = targets[-1]
         self.nbytes += sum(target.nbytes for target in targets)
         return targets

@@ -14,7 +14,7 @@ from gerund.runtime.cache import ReadyPlan
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.scope import names_in
 
-# How many instrumented lists a model keeps, over all shapes and groups of watchers.
+# How many instrumented lists a model keeps, over all plans and groups of watchers.
 _MOST_PROGRAMS = 64
 
 
@@ -131,12 +131,14 @@ class TappedPrograms:
         self._used: OrderedDict[tuple[ReadyPlan, Needs], None] = OrderedDict()
 
     def get(self, segment: Segment, ready: ReadyPlan, needs: Needs) -> TappedProgram:
-        if needs not in ready.variants:
+        if needs not in ready.tapped:
             self._shrink(_MOST_PROGRAMS - 1)
-            ready.variants[needs] = TappedProgram(segment, ready.plan, needs, self._driver)
+            # The taps' sizes join the plan's size program, so that they too fit every shape.
+            with ready.sizes.recording():
+                ready.tapped[needs] = TappedProgram(segment, ready.plan, needs, self._driver)
         self._used[ready, needs] = None
         self._used.move_to_end((ready, needs))
-        return cast(TappedProgram, ready.variants[needs])
+        return cast(TappedProgram, ready.tapped[needs])
 
     def clear(self) -> None:
         self._shrink(0)
@@ -144,4 +146,4 @@ class TappedPrograms:
     def _shrink(self, count: int) -> None:
         while len(self._used) > count:
             (ready, needs), _ = self._used.popitem(last=False)
-            ready.variants.pop(needs).release()
+            ready.tapped.pop(needs).release()

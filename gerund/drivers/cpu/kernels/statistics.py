@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.dtypes import FLOAT64, FLOAT_TYPES, INT32, INT64
+from gerund.graph.traced import least, may_hold, most
 from gerund.plan.tasks import Buffer
 
 TYPES = NATIVE_TYPES
@@ -158,19 +160,19 @@ def compile_for(
 def bind(context: Context, source: Buffer, bins: int) -> CpuLaunch:
     summarise, combine = compile_for(context, source.dtype)
     count = math.prod(source.shape)
-    tiles = min(max(count // _SMALLEST_TILE // 2 * 2, 1), _MOST_TILES)
+    tiles = least(most(count // _SMALLEST_TILE // 2 * 2, 1), _MOST_TILES)
     per_tile = -(-count // (tiles * 64)) * 64
     data, target = Ref.input(0), Ref.output()
-    partials = target
-    if tiles > 1:
+    parts = partial(SummariseArguments, source=data, count=count, per_tile=per_tile)
+    phases = []
+    if may_hold(tiles == 1):
+        phases.append(summarise.phase(tiles == 1, parts(partials=target)))
+    if may_hold(tiles > 1):
         # Tasks run one at a time, so they can all use the same room.
-        room = context.pack("statistics", (), lambda: np.zeros(_MOST_TILES * _PARTIAL))
-        partials = Ref.packed(room)
-    parts = SummariseArguments(source=data, partials=partials, count=count, per_tile=per_tile)
-    phases = [summarise.phase(tiles, parts)]
-    if partials is not target:
-        whole = CombineArguments(partials=partials, target=target, tiles=tiles)
-        phases.append(combine.phase(1, whole))
+        room = Ref.packed(context.pack("statistics", (), lambda: np.zeros(_MOST_TILES * _PARTIAL)))
+        whole = CombineArguments(partials=room, target=target, tiles=tiles)
+        phases.append(summarise.phase(tiles * (tiles > 1), parts(partials=room)))
+        phases.append(combine.phase(tiles > 1, whole))
     if not bins:
         return CpuLaunch(phases)
     histogram = BinArguments(source=data, target=target, count=count, bins=bins)

@@ -13,6 +13,7 @@ from gerund.drivers.cpu.arguments import (
 from gerund.drivers.cpu.dsl import Val
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode
+from gerund.graph.traced import most
 from gerund.plan.layouts import Axis
 
 # Tiles start on a multiple of this, so that threads seldom write to one cache line.
@@ -39,7 +40,7 @@ def plan_walk(
 ) -> tuple[int, WalkArguments]:
     """The number of tiles, and what `Walk` takes."""
     total = math.prod([axis[0] for axis in axes])
-    tiles, per_tile = context.split(total, cost + _ROW_COST // max(axes[0][0], 1), multiple)
+    tiles, per_tile = context.split(total, cost + _ROW_COST // most(axes[0][0], 1), multiple)
     padded = axes if len(axes) > 1 else [axes[0], (1,) * len(axes[0])]
     listed = [WalkAxis(size=size, strides=strides) for size, *strides in padded]
     return tiles, WalkArguments(total=total, per_tile=per_tile, axes=listed)

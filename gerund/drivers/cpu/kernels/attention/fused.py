@@ -29,6 +29,7 @@ from gerund.drivers.cpu.parts.row_operands import (
     is_row_major,
 )
 from gerund.graph import Node
+from gerund.graph.traced import least, most, pick
 from gerund.lower.expression import Check
 from gerund.lower.forms import Attention, Heads
 from gerund.ops.core.operator import dtype_of
@@ -97,8 +98,8 @@ class Attend:
 
         wanted = -(-4 * self._context.threads // (batch * heads))
         strips = -(-queries // _STRIP_ROWS)
-        strip = min(queries, -(-queries // (strips * TILE_ROWS)) * TILE_ROWS)
-        block_rows = max(1, strips // wanted) * strip
+        strip = least(queries, -(-queries // (strips * TILE_ROWS)) * TILE_ROWS)
+        block_rows = most(1, strips // wanted) * strip
         blocks = -(-queries // block_rows)
 
         width, lanes = panel_width(self._context.machine), self._context.machine.lanes
@@ -107,8 +108,8 @@ class Attend:
         stride = all_keys + 16
         is_few = queries <= _MOST_UNPACKED_QUERIES
         starts, size = thread_areas(
-            keys=0 if is_few else all_keys * depth + lanes * width,
-            values=0 if is_few else all_features * keys,
+            keys=pick(is_few, 0, all_keys * depth + lanes * width),
+            values=pick(is_few, 0, all_features * keys),
             queries=strip * depth + lanes,
             scores=strip * stride,
             results=strip * all_features,
@@ -131,7 +132,7 @@ class Attend:
             areas=AttentionAreas(**starts),
             score_operands=operands,
         )
-        function = self._few if is_few else self._many
+        function = self._many.unless(is_few, self._few)
         return CpuLaunch([function.phase(batch * heads * blocks, arguments)], thread_bytes=size)
 
 

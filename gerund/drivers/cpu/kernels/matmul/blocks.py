@@ -27,6 +27,7 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import (
 from gerund.drivers.cpu.parts.row_operands import IndexMap, RowExpression, RowOperand
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
+from gerund.graph.traced import least, may_hold, most, pick
 
 # A chunk of a panel stays in L1 while every row of a block passes over it.
 CHUNK_BYTES = 24 << 10
@@ -135,9 +136,9 @@ def product_arguments(
     )
 
 
-def even_share(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest nearly equal parts, none much larger than `most`."""
-    parts = -(-total // most)
+def even_share(total: int, largest: int, multiple: int = 1) -> int:
+    """The size of the fewest nearly equal parts, none much larger than `largest`."""
+    parts = -(-total // largest)
     return -(-total // (parts * multiple)) * multiple
 
 
@@ -146,16 +147,20 @@ def plan_blocks(context: Context, batch: int, problem: Problem) -> Blocking:
     width = panel_width(context.machine)
     panels = -(-columns // width)
     block_rows = even_share(rows, _MOST_ROWS)
-    if batch * branches * panels < 2 * context.threads:
-        block_rows = min(block_rows, even_share(rows, max(12, -(-rows // context.threads))))
+    is_narrow = batch * branches * panels < 2 * context.threads
+    if may_hold(is_narrow):
+        lower = least(block_rows, even_share(rows, most(12, -(-rows // context.threads))))
+        block_rows = pick(is_narrow, lower, block_rows)
     row_blocks = -(-rows // block_rows)
 
     # Wide groups read the rows less often; narrow ones balance the threads.
-    widest = _GROUP_COLUMNS * (1 if block_rows * depth * 4 <= _RESIDENT_BYTES else 2) // width
+    widest = _GROUP_COLUMNS * pick(block_rows * depth * 4 <= _RESIDENT_BYTES, 1, 2) // width
     wanted = -(-4 * context.threads // (batch * row_blocks * branches))
-    steps = max(block_rows, 4) * depth * (width // context.machine.lanes)
-    group_panels = max(1, min(widest, panels // wanted), min(-(-_SMALLEST_TILE // steps), panels))
-    chunk_bytes = CHUNK_BYTES if rows > TILE_ROWS else _STREAMED_CHUNK_BYTES
+    steps = most(block_rows, 4) * depth * (width // context.machine.lanes)
+    group_panels = most(
+        1, least(widest, panels // wanted), least(-(-_SMALLEST_TILE // steps), panels)
+    )
+    chunk_bytes = pick(rows > TILE_ROWS, CHUNK_BYTES, _STREAMED_CHUNK_BYTES)
     chunk = even_share(depth, chunk_bytes // (width * 4), UNROLL)
     return Blocking(block_rows, row_blocks, group_panels, -(-panels // group_panels), chunk)
 

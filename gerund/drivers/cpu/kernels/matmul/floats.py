@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from gerund.drivers.cpu.arguments import (
     Items,
     Ref,
@@ -49,8 +47,10 @@ from gerund.drivers.cpu.parts.row_operands import (
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType, Node
 from gerund.graph.dtypes import FLOAT32
+from gerund.graph.traced import may_hold
 from gerund.lower.forms import Product
 from gerund.ops.core.operator import dtype_of
+from gerund.ops.core.rules import broadcast, static
 from gerund.plan.tasks import ALIGNMENT, Sizes
 
 OP_TYPES = frozenset({"Gemm", "MatMul"})
@@ -103,7 +103,7 @@ class MatMul:
         left = (1, *a) if len(a) == 1 else _as_matrices(a, self._form.transpose_a)
         right = _as_matrices((*b, 1) if len(b) == 1 else b, self._form.transpose_b)
         (rows, depth), columns = left[-2:], right[-1]
-        batch = np.broadcast_shapes(left[:-2], right[:-2]) if len(right) > 2 else left[:-2]
+        batch = static(broadcast(left[:-2], right[:-2]))
         if not depth or math.prod(output) != math.prod(batch) * rows * columns:
             return None
         if len(b) == 1 and self._epilogue.operands:
@@ -160,16 +160,18 @@ class MatMul:
         )
         count = math.prod(batch)
         problem = Problem(rows, columns, depth, panel_size, self._branches)
-        if self._strassen and strassen.pays(self._context, problem):
-            blocks, areas, thread_bytes = strassen.plan_strassen(self._context, problem)
+        pays, thread_bytes = bool(self._strassen) and strassen.pays(self._context, problem), 0
+        if self._strassen and may_hold(pays):
+            blocks, areas, needed = strassen.plan_strassen(self._context, problem)
+            thread_bytes = needed * pays
             product = product_arguments(problem, blocks, source, branches, offsets)
             arguments = strassen.StrassenArguments(product=product, areas=areas)
-            phases.append(self._strassen.phase(count * blocks.tiles(problem), arguments))
-        else:
+            phases.append(self._strassen.phase(count * blocks.tiles(problem) * pays, arguments))
+        if may_hold(is_plain := pays == 0):
             blocks = plan_blocks(self._context, count, problem)
-            thread_bytes = blocks.sums_bytes(self._context)
+            thread_bytes += blocks.sums_bytes(self._context) * is_plain
             product = product_arguments(problem, blocks, source, branches, offsets)
-            phases.append(self._multiply.phase(count * blocks.tiles(problem), product))
+            phases.append(self._multiply.phase(count * blocks.tiles(problem) * is_plain, product))
         return CpuLaunch(phases, scratch_bytes, thread_bytes)
 
 

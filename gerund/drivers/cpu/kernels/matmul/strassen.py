@@ -31,6 +31,7 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTil
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, INT32
+from gerund.graph.traced import least, most
 
 _FEWEST_ROWS = 48
 _MOST_ROWS = 96
@@ -94,7 +95,8 @@ def suits(weights: Array) -> bool:
 
 def pays(context: Context, problem: Problem) -> bool:
     columns = problem.columns * problem.branches * -(-problem.rows // _MOST_ROWS)
-    return problem.rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS_PER_THREAD * context.threads
+    is_wide = columns >= _FEWEST_COLUMNS_PER_THREAD * context.threads
+    return (problem.rows >= _FEWEST_ROWS) & is_wide
 
 
 def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, StrassenAreas, int]:
@@ -103,7 +105,7 @@ def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, Strasse
     block_rows = even_share(problem.rows, _MOST_ROWS, 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
     wanted = -(-4 * context.threads // (row_blocks * problem.branches))
-    group = max(1, min(_GROUP_COLUMNS // 2 // width, pairs // wanted))
+    group = most(1, least(_GROUP_COLUMNS // 2 // width, pairs // wanted))
     chunk = even_share(problem.depth, CHUNK_BYTES // (2 * width), 2 * _RUN)
     blocking = Blocking(block_rows, row_blocks, 2 * group, -(-pairs // group), chunk)
     height = block_rows // 2 + TILE_ROWS

@@ -67,8 +67,8 @@ class Transpose(Movement):
 
 class Slice(Movement):
     def phases(self, inputs: Shapes, outputs: Shapes, known: Known) -> Iterator[Phase]:
-        ranges = movement.slice_ranges(self.node, *operands_of(inputs, known))
-        pairs = list(zip(ranges, self.input_strides(inputs), strict=True))
+        spans = movement.slice_spans(self.node, *operands_of(inputs, known))
+        pairs = list(zip(spans, self.input_strides(inputs), strict=True))
         start = sum(kept.start * stride for kept, stride in pairs) * self.copier.itemsize
         steps = [kept.step * stride for kept, stride in pairs]
         yield self.fill_output(outputs[0], Ref.input(0, start), steps)

@@ -6,6 +6,7 @@ from gerund.drivers.cpu.arguments import (
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, operands_of
 from gerund.drivers.cpu.kernels.movement.strided import Copier, is_copyable
 from gerund.graph import Node
+from gerund.graph.traced import least, most
 from gerund.ops.core.operator import dtype_of
 from gerund.ops.padding import default_fill, pad_amounts, pad_mode
 from gerund.plan.layouts import strides_of
@@ -30,9 +31,9 @@ class Pad:
         source = strides_of(sizes, self._node.input(0).layout)
         strides = strides_of(shape, self._node.output.layout)
         # The part of the output that is filled so far.
-        box = [n + min(a, 0) + min(b, 0) for n, (a, b) in zip(sizes, amounts, strict=True)]
-        corner = [max(before, 0) for before, _ in amounts]
-        if min(box, default=1) <= 0:
+        box = [n + least(a, 0) + least(b, 0) for n, (a, b) in zip(sizes, amounts, strict=True)]
+        corner = [most(before, 0) for before, _ in amounts]
+        if any(size <= 0 for size in box):
             return None
 
         def offset(position: list[int], steps: list[int]) -> int:
@@ -41,13 +42,15 @@ class Pad:
         def output_at(axis: int, index: int) -> Ref:
             return Ref.output(0, offset([*corner[:axis], index, *corner[axis + 1 :]], strides))
 
-        cropped = Ref.input(0, offset([max(-before, 0) for before, _ in amounts], source))
+        cropped = Ref.input(0, offset([most(-before, 0) for before, _ in amounts], source))
         interior = Ref.output(0, offset(corner, strides))
         phases = [self._copier.phase(box, interior, strides, cropped, source)]
         for axis, (before, after) in enumerate(amounts):
             first, end = corner[axis], corner[axis] + box[axis]
             # Borders that go round more than once are left to the host.
-            if mode in ("reflect", "wrap") and max(before, after) > box[axis] - (mode == "reflect"):
+            if mode in ("reflect", "wrap") and most(before, after) > box[axis] - (
+                mode == "reflect"
+            ):
                 return None
             borders = (
                 (0, before, {"edge": first, "reflect": 2 * first, "wrap": end - first}),

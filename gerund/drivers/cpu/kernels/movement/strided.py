@@ -18,6 +18,7 @@ from gerund.drivers.cpu.parts.emitter import check
 from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Value
+from gerund.graph.traced import least
 from gerund.lower.expression import Check, check_for
 from gerund.plan.layouts import Axis, coalesce
 
@@ -217,7 +218,7 @@ class Copier:
             (-(-rows // _SQUARE), _SQUARE * row_stride, _SQUARE, _SQUARE, 0),
             *((*axis, 0, 0) for axis in axes[1:] if axis is not across),
         ]
-        cost = 2 * min(rows, _SQUARE) * min(columns, _SQUARE)
+        cost = 2 * least(rows, _SQUARE) * least(columns, _SQUARE)
         tiles, walk = plan_walk(self._context, squares, cost, multiple=1)
         arguments = TransposeArguments(
             target=target,

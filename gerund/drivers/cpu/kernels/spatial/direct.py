@@ -42,6 +42,7 @@ from gerund.drivers.cpu.kernels.spatial.results import Epilogue, ResultArguments
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT64
+from gerund.graph.traced import most
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
@@ -189,7 +190,7 @@ class Direct:
                 in_place = self._can_read_in_place and image[2:] == output[2:] and not any(pads)
                 phase, scratch = self._phase(each, image, grid, in_place)
                 phases.append(phase)
-                thread_bytes = max(thread_bytes, scratch)
+                thread_bytes = most(thread_bytes, scratch)
         return CpuLaunch(phases, thread_bytes=thread_bytes)
 
     def _pack(self, remainders: Sizes) -> _Pass:

@@ -23,6 +23,7 @@ from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64
+from gerund.graph.traced import least
 from gerund.lower.layout import lies_as, lies_channels_last
 from gerund.ops.core.operator import dtype_of
 from gerund.ops.normalization import epsilon
@@ -148,7 +149,7 @@ class GroupNormalization:
         (batch, channels, *sides), (scales,) = inputs[0] or (), inputs[1] or ()
         pixels, context = math.prod(sides), self._context
         wanted = ceil_div(_PARTS_PER_THREAD * context.threads, batch)
-        per_part = ceil_div(pixels, min(context.split(pixels, channels)[0], wanted))
+        per_part = ceil_div(pixels, least(context.split(pixels, channels)[0], wanted))
         parts = ceil_div(pixels, per_part)
         group_size = channels // self._node.attrs.get("num_groups", channels)
         sums = MomentsArguments(

@@ -21,6 +21,7 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import (
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
 from gerund.graph.dtypes import INT64
+from gerund.graph.traced import least, most, pick
 
 LINE_FLOATS = 16
 
@@ -98,16 +99,15 @@ class Shares(NamedTuple):
     @staticmethod
     def of(rows: int, tallest: int, groups: int, panels: int, work: int, threads: int) -> "Shares":
         """Blocks hold at most `tallest` rows, and `work` counts all multiplications."""
-        wanted = max(min(work // _SMALLEST_SHARE, threads * _SHARES_PER_THREAD), 1)
+        wanted = most(least(work // _SMALLEST_SHARE, threads * _SHARES_PER_THREAD), 1)
         wanted = wanted if threads > 1 else 1
         blocks = ceil_div(rows, tallest)
         # Where panels are too few to go round, lower blocks have to do.
-        blocks = max(blocks, min(ceil_div(wanted, 4 * groups * panels), rows // TILE_ROWS))
-        if blocks > threads:
-            blocks = round_up(blocks, threads)
+        blocks = most(blocks, least(ceil_div(wanted, 4 * groups * panels), rows // TILE_ROWS))
+        blocks = pick(blocks > threads, round_up(blocks, threads), blocks)
         block_rows = ceil_div(rows, blocks)
         blocks = ceil_div(rows, block_rows)
-        chunk_panels = max(panels * blocks * groups // wanted, 1)
+        chunk_panels = most(panels * blocks * groups // wanted, 1)
         chunk_panels = ceil_div(panels, ceil_div(panels, chunk_panels))
         return Shares(blocks, block_rows, ceil_div(panels, chunk_panels), chunk_panels)
 

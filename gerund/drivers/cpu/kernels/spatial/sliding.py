@@ -15,6 +15,7 @@ from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph.dtypes import INT64
+from gerund.graph.traced import least
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
@@ -139,7 +140,7 @@ def plan_sliding(
 ) -> tuple[int, SlidingArguments, int]:
     """The tiles, what `Sliding` takes for the node's first input, and a thread's scratch bytes."""
     pixels = image[0] * math.prod(window.output)
-    taps = math.prod(map(min, window.kernel, image[2:]))
+    taps = math.prod(map(least, window.kernel, image[2:]))
     tiles, per_tile = context.split(pixels, image[1] * (taps + 1) // 2)
     axes = [
         _Axis(

@@ -32,6 +32,7 @@ from gerund.drivers.cpu.kernels.spatial.winograd import (
 )
 from gerund.graph import Array, DType, Shape
 from gerund.graph.dtypes import FLOAT32, INT64
+from gerund.graph.traced import least, most, pick
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
@@ -99,7 +100,7 @@ def _points(axes: Sequence[Minimal]) -> int:
 
 def _tile_count(axis: Minimal, side: int, dilation: int) -> int:
     whole, rest = divmod(side, axis.outputs * dilation)
-    return whole * dilation + min(rest, dilation)
+    return whole * dilation + least(rest, dilation)
 
 
 def _as_plane(sizes: Sequence[int], fill: int) -> Sizes:
@@ -182,7 +183,7 @@ class Winograd:
     def _slab(self, rows: int) -> int:
         """How many channels are multiplied at a time: whole vectors, in nearly equal parts."""
         lanes, channels = self._context.machine.lanes, self._filters.channels
-        floats = _SLAB_FLOATS if rows > TILE_ROWS else _SMALL_SLAB_FLOATS
-        room = min(floats // (self._axes[1].points * self._width), DEEPEST_SLAB)
-        slabs = ceil_div(channels, max(room // lanes, 1) * lanes)
+        floats = pick(rows > TILE_ROWS, _SLAB_FLOATS, _SMALL_SLAB_FLOATS)
+        room = least(floats // (self._axes[1].points * self._width), DEEPEST_SLAB)
+        slabs = ceil_div(channels, most(room // lanes, 1) * lanes)
         return round_up(ceil_div(channels, slabs), lanes)
