@@ -89,7 +89,8 @@ class DiskCache:
         # Listing the folder would cost more than a small entry does.
         if size > self._limit_bytes // 256 or not self._was_trimmed_lately():
             with contextlib.suppress(OSError):
-                self._trim()
+                (self._directory / ".trimmed").touch(0o600)
+                trim_folder(self._directory, self._limit_bytes)
 
     def _write(self, key: str, parts: Iterable[bytes | memoryview]) -> None:
         checksum = xxhash.xxh3_128(key.encode())
@@ -111,16 +112,6 @@ class DiskCache:
             return False
         return abs(time.time() - trimmed) < _TRIM_SECONDS
 
-    def _trim(self) -> None:
-        """Drop the entries past the limit that were used longest ago."""
-        (self._directory / ".trimmed").touch(0o600)
-        entries = [(entry.stat(), entry.path) for entry in os.scandir(self._directory)]
-        room = self._limit_bytes
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            room -= status.st_size
-            if room < 0 and status.st_size:
-                Path(path).unlink(missing_ok=True)
-
     def _claim_directory(self) -> bool:
         """What is in it gets executed, so nobody else may be able to write there."""
         try:
@@ -130,6 +121,15 @@ class DiskCache:
             return False
         shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
         return status.st_uid == os.geteuid() and not shared
+
+
+def trim_folder(folder: Path, limit_bytes: int) -> None:
+    """Keep the newest files that fit the limit."""
+    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        limit_bytes -= status.st_size
+        if limit_bytes < 0 and status.st_size:
+            Path(path).unlink(missing_ok=True)
 
 
 def _checksum(key: str, mapping: mmap.mmap, size: int) -> bytes:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, TypeAlias
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
-from gerund.wire.magic import is_gem
+from gerund.wire.magic import SMALLEST_REUSED_BYTES, is_gem
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelInfo, ModelOptions, check_name, name_from
 from gerund_client.content import Content, FileContent, PiecedContent
@@ -61,12 +62,15 @@ def _upload(
     endpoint: Endpoint, request: Fields, content: Content, report: Progress
 ) -> Operation[Fields]:
     total = content.size
+    if total >= SMALLEST_REUSED_BYTES:
+        request = {**request, "checksum": (yield content.checksum)}
     connection, call_id = endpoint.open({**request, "size": total})
     answered = False
     try:
         while wanted := (frame := (yield Receive(connection, call_id))).header.get("item"):
-            chunk = yield partial(content.read, wanted["offset"], wanted["size"])
-            connection.send({"id": call_id, "op": "chunk"}, [chunk])
+            if wanted["size"]:
+                chunk = yield partial(content.read, wanted["offset"], wanted["size"])
+                connection.send({"id": call_id, "op": "chunk"}, [chunk])
             done = wanted["offset"] + wanted["size"]
             report("upload", done, total)
             if done == total:
@@ -88,7 +92,7 @@ def _checked(options: dict[str, Any]) -> ModelOptions:
     return ModelOptions.from_wire(options)
 
 
-def _open(path: Path) -> BinaryIO:
+def _open(path: Path) -> BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:

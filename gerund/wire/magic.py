@@ -1,9 +1,13 @@
-"""Tells a `.gem` from other files without the engine's imports, which a client may not need."""
+"""What a client knows of a `.gem` without the engine's imports, which it may not need."""
 
 import os
 from pathlib import Path
 
 MAGIC = b"\x89GEM\r\n\x1a\n"
+# Where the SHA-256 of all the file's other bytes lies.
+CHECKSUM = slice(32, 64)
+# A smaller file is uploaded again sooner than it is recognised.
+SMALLEST_REUSED_BYTES = 8 << 20
 
 
 def is_gem(path: str | os.PathLike[str]) -> bool:

@@ -134,11 +134,38 @@ class ModelManager:
         async with self._candidate(record) as deployment:
             await trio.to_thread.run_sync(self.store.reserve, record)
             await upload(record)
-            deployment.file_complete.set()
-            await trio.to_thread.run_sync(self.store.sync_file, record)
-            await deployment.wait_ready()
-            async with self._lock(name):
-                await self._promote(deployment)
+            return await self._put_in_service(deployment)
+
+    async def load_recent(
+        self,
+        name: str,
+        size: int,
+        options: ModelOptions,
+        checksum: str,
+        found: Callable[[], Awaitable[None]],
+    ) -> ModelInfo | None:
+        """As `load`, from a recent file with this checksum. None if there is no whole one."""
+        self._check_load(check_name(name), size, options)
+        record = self.store.record(name, size, options)
+        if not await trio.to_thread.run_sync(self.store.reuse, record, checksum):
+            return None
+        async with self._candidate(record) as deployment:
+            await found()
+            try:
+                return await self._put_in_service(deployment)
+            except GerundError as error:
+                if error.code not in (Code.INVALID_MODEL, Code.VERSION_MISMATCH):
+                    raise
+        return None
+
+    async def _put_in_service(self, deployment: Deployment) -> ModelInfo:
+        deployment.file_complete.set()
+        await trio.to_thread.run_sync(self.store.sync_file, deployment.record)
+        await deployment.wait_ready()
+        limit = self.settings.limits.recent_files_bytes
+        await trio.to_thread.run_sync(self.store.remember, deployment.record, limit)
+        async with self._lock(deployment.name):
+            await self._promote(deployment)
         return deployment.info()
 
     async def load_stored(self, name: str) -> ModelInfo:

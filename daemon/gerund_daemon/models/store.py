@@ -8,6 +8,7 @@ import errno
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -18,6 +19,7 @@ import structlog
 from gerund.errors import Code, GerundError
 from gerund.wire.messages import required
 from gerund.wire.models import ModelOptions
+from gerund_daemon.models.recent_files import RecentFiles
 from gerund_daemon.system.locks import exclusive
 
 FORMAT = 1
@@ -75,6 +77,7 @@ class Store:
         self.root = root
         self._records = root / "models"
         self._files = root / "files"
+        self._recent = RecentFiles(root / "recent")
 
     @contextmanager
     def opened(self) -> Iterator[list[ModelRecord]]:
@@ -102,7 +105,16 @@ class Store:
     def reserve(self, record: ModelRecord) -> None:
         """Claim the file's space, so that a full disk shows before the upload."""
         with disk_errors("store the model"), self.path(record).open("xb") as file:
+            if shutil.disk_usage(self._files).free < record.size:
+                self._recent.clear()
             os.posix_fallocate(file.fileno(), 0, record.size)
+
+    def reuse(self, record: ModelRecord, checksum: str) -> bool:
+        """In place of `reserve` and `write`: whether a recent file could become the record's."""
+        return self._recent.reuse(checksum, record.size, self.path(record))
+
+    def remember(self, record: ModelRecord, limit_bytes: int) -> None:
+        self._recent.remember(self.path(record), record.checksum, limit_bytes)
 
     def write(
         self, record: ModelRecord, offset: int, chunk: bytes | bytearray | memoryview

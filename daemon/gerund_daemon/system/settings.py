@@ -45,6 +45,7 @@ class Limits:
     max_held_bytes: int = 4 << 30
     dump_queue_bytes: int = 256 << 20
     overflow_store_bytes: int = 1 << 30
+    recent_files_bytes: int = 2 << 30
     # Seconds.
     lossless_timeout: float = 30.0
     io_timeout: float = 30.0

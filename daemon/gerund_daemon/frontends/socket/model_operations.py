@@ -28,12 +28,13 @@ def model_operations(manager: ModelManager) -> dict[str, Operation]:
 
 
 async def _load(manager: ModelManager, call: Call) -> Fields:
-    info = await manager.load(
-        required(call.fields, "model", str),
-        required(call.fields, "size", int),
-        ModelOptions.from_wire(optional(call.fields, "options", dict) or {}),
-        partial(_upload, manager, call),
-    )
+    name, size = required(call.fields, "model", str), required(call.fields, "size", int)
+    options = ModelOptions.from_wire(optional(call.fields, "options", dict) or {})
+    info = None
+    if (checksum := optional(call.fields, "checksum", str)) is not None:
+        nothing_wanted = partial(call.send, {"offset": size, "size": 0})
+        info = await manager.load_recent(name, size, options, checksum, nothing_wanted)
+    info = info or await manager.load(name, size, options, partial(_upload, manager, call))
     return {"model": info.to_wire()}
 
 
