@@ -2,8 +2,9 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pickle import PicklingError
 
 import numpy as np
 
@@ -35,7 +36,9 @@ def load_gem(path: str | os.PathLike[str], options: LoadOptions) -> LoadedModel:
             model = load_model(compiled, replace(options, preparation=preparation))
             on_failure.enter_context(model)
         if entry is None:
-            cache.put(key, *take_snapshot((compiled, preparation), gem.content))
+            # What an operator keeps on a node may be beyond pickle, which raises any of these.
+            with suppress(PicklingError, TypeError, AttributeError):
+                cache.put(key, *take_snapshot((model.compiled, preparation), gem.content))
         on_failure.pop_all()
     return model
 

@@ -14,8 +14,12 @@ from gerund.runtime import preparation
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.load_cache import load_gem
 from gerund.runtime.snapshots import restore_snapshot, take_snapshot
+from tests.compiler.support import typed
+from tests.compiler.test_exported_models import CASES
+from tests.drivers.random_layers import LAYERS, random_stack
 from tests.runtime.support import floats
 
+LAYERS_BY_NAME = {layer.__name__: layer for layer in LAYERS}
 OPTIONS = LoadOptions(threads=1)
 TEXT = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -72,6 +76,31 @@ def test_a_second_load_neither_decodes_lowers_nor_packs(path, monkeypatch):
     monkeypatch.delattr(preparation, "lower")
     # Whatever is packed anew would be added to the packings.
     assert answers(path) == first and first[1] >= 4
+
+
+def case_of(name):
+    if name in CASES:
+        model = onnx.parser.parse_model(CASES[name]["model"])
+        return model, typed(CASES[name]["runs"][0]["inputs"], model.graph.input)
+    stack = random_stack(LAYERS_BY_NAME[name], seed=list(name.encode()))
+    return stack.builder.build(), stack.feed(next(iter(stack.requests(1))))
+
+
+@pytest.mark.parametrize("name", [*CASES, *LAYERS_BY_NAME])
+def test_every_kind_of_model_comes_whole_from_the_cache(path, monkeypatch, name):
+    def outcome():
+        with load_gem(path, LoadOptions(threads=2)) as model:
+            packings = len(model.options.preparation.packings)
+            try:
+                return packings, {k: v.tolist() for k, v in model.run(feed).outputs.items()}
+            except GerundError as error:
+                return packings, error.message
+
+    source, feed = case_of(name)
+    write_gem(compile_model(source), path)
+    first = outcome()
+    monkeypatch.delattr(gem, "decode")
+    np.testing.assert_equal(outcome(), first)
 
 
 @pytest.mark.parametrize("place", [20, -100])
