@@ -12,11 +12,11 @@ import pytest
 from gerund.drivers.contract import DriverOptions
 from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.cpus import cgroup_quota, usable_cpus
-from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.driver import CpuDriver
 from gerund.drivers.cpu.kernel import CpuLaunch
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
+from gerund.drivers.cpu.resources import CpuResources
 from gerund.errors import GerundError
 from gerund.plan.tasks import Buffer, KernelTask
 
@@ -44,8 +44,8 @@ class Count:
         (counters + k.tile).atomic("add", 1)
 
 
-def counting(device, rounds):
-    function = device.context.compile(Count())
+def counting(resources, rounds):
+    function = resources.context.compile(Count())
     phases = [
         function.phase(TILES, CountArguments(counters=Ref.output(), round=i, tiles=TILES))
         for i in range(rounds)
@@ -53,14 +53,14 @@ def counting(device, rounds):
     buffer = Buffer("counters", np.dtype(np.int64), (TILES,), None, 0)
     launch = CpuLaunch(phases, thread_bytes=8)
     return CpuProgram(
-        device, [KernelTask("count", 0, None, (), (buffer,), None, launch, None)], None
+        resources, [KernelTask("count", 0, None, (), (buffer,), None, launch, None)], None
     )
 
 
 def count_on(threads):
-    device = Device(Machine.host(), threads, guard=False)
+    resources = CpuResources(Machine.host(), threads, DriverOptions(guard=False))
     try:
-        program = counting(device, 2000)
+        program = counting(resources, 2000)
         for _ in range(10):
             counters = np.zeros(TILES, np.int64)
             program.launch([counters], 0)
@@ -68,7 +68,7 @@ def count_on(threads):
             # Long enough for the workers to fall asleep.
             time.sleep(0.001)
     finally:
-        device.close()
+        resources.close()
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 40])
@@ -115,9 +115,9 @@ def test_a_process_exits_with_a_driver_open_and_so_does_its_fork():
 
 
 def test_a_closed_device_refuses_to_launch():
-    device = Device(Machine.host(), 2, guard=False)
-    program = counting(device, 1)
-    device.close()
+    resources = CpuResources(Machine.host(), 2, DriverOptions(guard=False))
+    program = counting(resources, 1)
+    resources.close()
     with pytest.raises(GerundError, match="unloaded"):
         program.launch([np.zeros(TILES, np.int64)], 0)
 

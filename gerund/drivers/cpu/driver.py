@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from gerund.drivers.contract import DriverOptions
 from gerund.drivers.cpu.cpus import usable_cpus
-from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.families import FAMILIES
 from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
+from gerund.drivers.cpu.resources import CpuResources
 from gerund.drivers.cpu.sizes import SizeInterpreter
 from gerund.errors import Code, GerundError
 from gerund.graph import Node
@@ -31,14 +31,14 @@ class CpuDriver:
                 Code.INVALID_ARGUMENT,
                 f"threads must be between 1 and {_MOST_THREADS}, not {self.threads}",
             )
-        self._device = Device(machine or Machine.host(), self.threads, options)
+        self._resources = CpuResources(machine or Machine.host(), self.threads, options)
         self._group = options.group
-        self.run_sizes = SizeInterpreter(self._device.jit).run
+        self.run_sizes = SizeInterpreter(self._resources.jit).run
         # Workers must end before their code is freed, also if nobody closes the driver.
-        self._close = weakref.finalize(self, self._device.close)
+        self._close = weakref.finalize(self, self._resources.close)
         # So that neither a plan nor a first subscriber waits for the compiler.
-        self._device.context.compile(strided.CopyBytes())
-        statistics.compile_for(self._device.context, FLOAT32)
+        self._resources.context.compile(strided.CopyBytes())
+        statistics.compile_for(self._resources.context, FLOAT32)
 
     def supports(self, node: Node) -> bool:
         return any(family.supports(node) for family in FAMILIES)
@@ -47,19 +47,19 @@ class CpuDriver:
         kernels = {}
         for node in nodes:
             families = (family for family in FAMILIES if family.supports(node))
-            prepared = (family.prepare(node, self._device.context) for family in families)
+            prepared = (family.prepare(node, self._resources.context) for family in families)
             if kernel := next(filter(None, prepared), None):
                 kernels[node] = kernel
         for dtype in statistics.TYPES & {v.dtype for node in nodes for v in node.outputs if v}:
-            statistics.compile_for(self._device.context, dtype)
-        self._device.constants.drop_sources()
+            statistics.compile_for(self._resources.context, dtype)
+        self._resources.constants.drop_sources()
         return kernels
 
     def reserve(self, arena_bytes: int) -> None:
-        self._device.reserve(arena_bytes)
+        self._resources.reserve(arena_bytes)
 
     def distribute(self, tasks: Sequence[Task]) -> CpuProgram:
-        return CpuProgram(self._device, tasks, self._group)
+        return CpuProgram(self._resources, tasks, self._group)
 
     def close(self) -> None:
         self._close()

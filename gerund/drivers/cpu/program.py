@@ -8,8 +8,8 @@ import numpy as np
 
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import TaskFault
-from gerund.drivers.cpu.device import Device
 from gerund.drivers.cpu.pages import address_of
+from gerund.drivers.cpu.resources import CpuResources
 from gerund.drivers.cpu.table import CollectiveHandler, Rows, Table, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.drivers.host import buffer_array, run_host_task, summarise
@@ -20,10 +20,10 @@ from gerund.plan.tasks import NodeTask, StatisticsTask, Task
 
 
 class CpuProgram:
-    def __init__(self, device: Device, tasks: Sequence[Task], group: Group | None) -> None:
-        self._device = device
+    def __init__(self, resources: CpuResources, tasks: Sequence[Task], group: Group | None) -> None:
+        self._resources = resources
         table = Table()
-        handlers = distribute_tasks(tasks, handler_factory(table, device.context, group))
+        handlers = distribute_tasks(tasks, handler_factory(table, resources.context, group))
         self._handlers = handlers
         self._on_host = [i for i, handler in enumerate(handlers) if handler.on_host]
         self._rows: Rows | None = table.finish()
@@ -43,15 +43,15 @@ class CpuProgram:
         if seconds is not None:
             assert seconds.dtype == FLOAT64 and seconds.flags.c_contiguous
             assert seconds.shape[0] >= stop and seconds.shape[1:] == (2,)
-        with self._device.lock:
-            if self._device.closed or self._rows is None:
+        with self._resources.lock:
+            if self._resources.closed or self._rows is None:
                 raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
             if self._rows.refresh() or not self._has_scratch:
                 # If this fails, the next launch must try again.
                 self._has_scratch = False
-                self._device.pool.reserve_scratch(int(self._rows.thread_bytes))
+                self._resources.pool.reserve_scratch(int(self._rows.thread_bytes))
                 self._has_scratch = True
-            bases = array("Q", [0, self._device.arena_address, *map(address_of, slots)])
+            bases = array("Q", [0, self._resources.arena_address, *map(address_of, slots)])
             tripped: list[int] = []
             for position in self._on_host:
                 tripped += self._replay(start, position, bases, seconds)
@@ -60,7 +60,7 @@ class CpuProgram:
             return tripped + self._replay(start, stop, bases, seconds)
 
     def release(self) -> None:
-        with self._device.lock:
+        with self._resources.lock:
             release_tasks(self._handlers)
             self._handlers, self._rows = [], None
 
@@ -69,7 +69,7 @@ class CpuProgram:
     ) -> list[int]:
         if start >= stop:
             return []
-        pool = self._device.pool
+        pool = self._resources.pool
         pointers, tripped = self._addresses
         result = pool.replay(
             pool.address,
@@ -91,16 +91,20 @@ class CpuProgram:
         self, position: int, slots: Sequence[Array], seed: int, seconds: Array | None
     ) -> list[int]:
         handler = self._handlers[position]
-        task, arena = handler.task, self._device.arena
+        task, arena = handler.task, self._resources.arena
         began, tripped = time.monotonic(), False
         if isinstance(handler, CollectiveHandler):
-            tripped = handler.collective.run(position, arena, slots) and self._device.context.guard
+            tripped = (
+                handler.collective.run(position, arena, slots) and self._resources.context.guard
+            )
         elif isinstance(task, StatisticsTask):
             source, target = (buffer_array(b, arena, slots) for b in (task.source, task.target))
             target[...] = summarise(source, task.bins)
         else:
             assert isinstance(task, NodeTask)
-            tripped = run_host_task(task, position, arena, slots, seed, self._device.context.guard)
+            tripped = run_host_task(
+                task, position, arena, slots, seed, self._resources.context.guard
+            )
         if seconds is not None:
             seconds[position] = began, time.monotonic()
         return [position] if tripped else []

@@ -42,8 +42,8 @@ class Shared(IntEnum):
     SHARES = 4 * LINE
 
 
-class Record(IntEnum):
-    """A phase in a table. Then come a (base, offset) pair per pointer, and the integers."""
+class Column(IntEnum):
+    """Of a phase's row in a table. Then come a (base, offset) pair per pointer, and integers."""
 
     LENGTH = 0
     TASK = 1
@@ -202,7 +202,7 @@ def write_stop(machine: Machine) -> str:
 
 
 def write_replay(machine: Machine) -> str:
-    """Runs the records from `start` to `end`, whose pointers count from `bases`.
+    """Runs the rows from `start` to `end`, whose pointers count from `bases`.
 
     `pointers` is room for one phase's. Returns how many task positions it wrote to `tripped`,
     or, after a fault, -1 minus the task's position. `seconds` may be null.
@@ -214,17 +214,17 @@ def write_replay(machine: Machine) -> str:
     at, result = k.variable(start.address), k.variable(0)
     last_task, last_tripped = k.variable(-1), k.variable(-1)
     with k.loop(lambda: (at.value < end.address) & (result.value >= 0)):
-        record = Pointer.at(at.value, INT64)
-        task, tiles, count = record[Record.TASK], record[Record.TILES], record[Record.POINTER_COUNT]
-        at.value += record[Record.LENGTH] * INT64.itemsize
+        row = Pointer.at(at.value, INT64)
+        task, tiles, count = row[Column.TASK], row[Column.TILES], row[Column.POINTER_COUNT]
+        at.value += row[Column.LENGTH] * INT64.itemsize
         with k.when(is_timed & (task != last_task.value), likely=False):
             times[2 * task] = k.nanoseconds().to(FLOAT64) / 1e9
         last_task.value = task
 
-        pairs = record + Record.POINTERS
+        pairs = row + Column.POINTERS
         for i in k.range(count):
             pointers[i] = bases[pairs[2 * i]] + pairs[2 * i + 1]
-        phase = [record[Record.FUNCTION], pointers.address, (pairs + 2 * count).address]
+        phase = [row[Column.FUNCTION], pointers.address, (pairs + 2 * count).address]
         status = k.variable(0)
         with k.when((tiles > 1) & (k.threads > 1)):
             k.run_parallel(phase, tiles, status)

@@ -14,7 +14,7 @@ from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.pages import address_of
-from gerund.drivers.cpu.scheduler import Record
+from gerund.drivers.cpu.scheduler import Column
 from gerund.drivers.handlers import TaskHandler
 from gerund.graph import Array
 from gerund.graph.dtypes import INT64
@@ -47,7 +47,7 @@ class Table:
         for phase in launch.phases or [Phase(0, 0, (), ())]:
             refs, integers = phase.buffers, phase.integers
             count = len(refs)
-            length = Record.POINTERS + 2 * count + len(integers)
+            length = Column.POINTERS + 2 * count + len(integers)
             words += (length, position, phase.function, phase.tiles, count)
             for kind, index, offset in refs:
                 if kind == ADDRESS:

@@ -11,7 +11,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pool import Pool
 
 
-class Device:
+class CpuResources:
     def __init__(self, machine: Machine, threads: int, options: DriverOptions) -> None:
         self.jit = Jit(machine)
         self.constants = PackedConstants(options.packings)
