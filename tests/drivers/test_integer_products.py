@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gerund.drivers.cpu.arguments import Arguments, Memory
-from gerund.drivers.cpu.jit import Backend, write_tile
+from gerund.drivers.cpu.backend import Backend
+from gerund.drivers.cpu.jit import write_tile
 from gerund.drivers.cpu.kernels.matmul.integer_dots import choose_dot
 from gerund.drivers.cpu.machine import Machine
 from gerund.graph.dtypes import INT32
