@@ -1,8 +1,14 @@
 """Devices. Each driver is imported on first use."""
 
-from gerund.drivers.contract import Driver, DriverOptions
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from gerund.errors import Code, GerundError
 from gerund.wire.devices import parse_devices
+
+if TYPE_CHECKING:
+    from gerund.drivers.contract import Driver, DriverOptions
 
 
 def open_driver(device: str, options: DriverOptions) -> Driver:

@@ -1,10 +1,13 @@
 import mmap
+import sys
+import threading
 
 import numpy as np
 import pytest
 
 from gerund.cache import DiskCache, cache_directory
-from gerund.drivers.cpu import jit, pages
+from gerund.drivers.cpu import compile_farm, jit, pages
+from gerund.drivers.cpu.backend import Backend
 from gerund.drivers.cpu.kernels.movement.strided import CopyBytes
 from gerund.drivers.cpu.packing import PackedConstants
 from tests.drivers.harness import machine_with
@@ -38,6 +41,30 @@ def test_damaged_entries_are_compiled_again(tmp_path, damage):
     for entry in tmp_path.iterdir():
         entry.write_bytes(damage(entry.read_bytes()))
     assert [compilations(tmp_path), compilations(tmp_path)] == [1, 0]
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/bin/false", "/missing"])
+def test_helpers_compile_the_same_code_and_may_fail(python, monkeypatch):
+    machine = machine_with(8)
+    source = jit.write_tile(CopyBytes(), machine, True)
+    wanted = {symbol: Backend(machine).object_code(source, symbol) for symbol in "abcd"}
+    here, object_code = [], Backend.object_code
+
+    def count(backend, source, symbol):
+        here.append(symbol)
+        return object_code(backend, source, symbol)
+
+    def feed_at_once(thread):
+        start(thread)
+        thread.join()
+
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", feed_at_once)
+    monkeypatch.setattr(Backend, "object_code", count)
+    monkeypatch.setattr(compile_farm, "LINES_PER_PROCESS", 1)
+    monkeypatch.setattr(sys, "executable", python)
+    assert compile_farm.compile_all(machine, dict.fromkeys("abcd", source), 2) == wanted
+    assert len(here) == (0 if python.startswith(sys.prefix) else 4)
 
 
 def test_an_entry_under_another_name_is_ignored(tmp_path):

@@ -106,7 +106,8 @@ def test_idle_workers_sleep_and_end_with_a_forgotten_driver():
 def test_a_process_exits_with_a_driver_open_and_so_does_its_fork():
     script = (
         "import os\n"
-        "from gerund.drivers import DriverOptions, open_driver\n"
+        "from gerund.drivers import open_driver\n"
+        "from gerund.drivers.contract import DriverOptions\n"
         "driver = open_driver('cpu', DriverOptions(threads=3))\n"
         "if os.fork():\n"
         "    assert os.wait()[1] == 0\n"

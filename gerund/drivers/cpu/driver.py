@@ -44,6 +44,11 @@ class CpuDriver:
         return any(family.supports(node) for family in FAMILIES)
 
     def prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
+        kernels = self._resources.jit.together(lambda: self._prepare(nodes), self.threads)
+        self._resources.constants.drop_sources()
+        return kernels
+
+    def _prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
         kernels = {}
         for node in nodes:
             families = (family for family in FAMILIES if family.supports(node))
@@ -52,7 +57,6 @@ class CpuDriver:
                 kernels[node] = kernel
         for dtype in statistics.TYPES & {v.dtype for node in nodes for v in node.outputs if v}:
             statistics.compile_for(self._resources.context, dtype)
-        self._resources.constants.drop_sources()
         return kernels
 
     def reserve(self, arena_bytes: int) -> None:

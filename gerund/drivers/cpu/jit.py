@@ -1,18 +1,20 @@
 """Turns a kernel's spec into callable machine code, through the cache on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
 from gerund.cache import ENGINE_DIGEST, DiskCache, cache_directory, digest, digest_of_sources
 from gerund.drivers.cpu.arguments import load
 from gerund.drivers.cpu.backend import Backend
+from gerund.drivers.cpu.compile_farm import compile_all
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.spec import Spec, record_of
 from gerund.drivers.cpu.tile import TileCode
 
+_Prepared = TypeVar("_Prepared")
 _BACKEND_DIGEST = digest_of_sources([Path(__file__).with_name("backend.py")])
 
 
@@ -40,26 +42,34 @@ class Compiler:
         `description` starts with the name of the module that writes it, and tells it from all
         other functions.
         """
-        key = digest(self._toolchain, ENGINE_DIGEST, description)
-        is_ours = description.startswith("gerund.")
-        entry: bytes | memoryview | None = self._cache.get(key) if is_ours else None
+        return self._cached(description) or self._build({description: write()}, 1)[description]
+
+    def _cached(self, description: str) -> tuple[str, bytes] | None:
+        entry = self._cache.get(digest(self._toolchain, ENGINE_DIGEST, description))
         if entry is None:
-            entry = self._entry_for(write())
-            if is_ours:
-                self._cache.put(key, entry)
+            return None
         symbol, _, code = bytes(entry).partition(b"\0")
         return symbol.decode(), code
 
-    def _entry_for(self, source: str) -> bytes | memoryview:
-        """Kept under the IR as well, so that an upgrade compiles only what it changed."""
-        key = digest(self._toolchain, _BACKEND_DIGEST, source)
-        entry: bytes | memoryview | None = self._cache.get(key)
-        if entry is None:
-            symbol = f"gerund_{key[:24]}"
-            entry = symbol.encode() + b"\0" + self.backend.object_code(source, symbol)
-            self.compiled += 1
-            self._cache.put(key, entry)
-        return entry
+    def _build(self, sources: Mapping[str, str], processes: int) -> dict[str, tuple[str, bytes]]:
+        """Code is kept under its IR as well, so that an upgrade compiles only what it changed."""
+        symbols = {
+            description: f"gerund_{digest(self._toolchain, _BACKEND_DIGEST, source)[:32]}"
+            for description, source in sources.items()
+        }
+        entries = {symbol: self._cache.get(symbol) for symbol in symbols.values()}
+        codes = {symbol: bytes(entry) for symbol, entry in entries.items() if entry is not None}
+        missing = {symbols[d]: source for d, source in sources.items() if symbols[d] not in codes}
+        for symbol, code in compile_all(self.machine, missing, processes).items():
+            codes[symbol] = code
+            self._cache.put(symbol, code)
+        self.compiled += len(missing)
+        for description, symbol in symbols.items():
+            # The engine's digest says nothing about code that another package writes.
+            if description.startswith("gerund."):
+                key = digest(self._toolchain, ENGINE_DIGEST, description)
+                self._cache.put(key, symbol.encode() + b"\0", codes[symbol])
+        return {description: (symbol, codes[symbol]) for description, symbol in symbols.items()}
 
 
 class Jit(Compiler):
@@ -69,6 +79,8 @@ class Jit(Compiler):
         super().__init__(machine, cache)
         self._by_description: dict[str, int] = {}
         self._by_symbol: dict[str, int] = {}
+        # During `together`, the IR of the functions that are yet to be compiled.
+        self._deferred: dict[str, str] | None = None
         # llvmlite's memory manager keeps an object's code and constants within reach of each other.
         self._engine = llvm.create_mcjit_compiler(
             llvm.parse_assembly(""), self.backend.target(), use_lmm=True
@@ -81,14 +93,39 @@ class Jit(Compiler):
 
     def function(self, description: str, write: Callable[[], str]) -> int:
         """The address of what `object_code` gives."""
-        if description not in self._by_description:
-            symbol, code = self.object_code(description, write)
-            if symbol not in self._by_symbol:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-                self._engine.finalize_object()
-                self._by_symbol[symbol] = self._engine.get_function_address(symbol)
-            self._by_description[description] = self._by_symbol[symbol]
-        return self._by_description[description]
+        if description in self._by_description:
+            return self._by_description[description]
+        if self._deferred is None:
+            return self._load(description, *self.object_code(description, write))
+        if description not in self._deferred:
+            if cached := self._cached(description):
+                return self._load(description, *cached)
+            self._deferred[description] = write()
+        return 0
+
+    def together(self, prepare: Callable[[], _Prepared], processes: int) -> _Prepared:
+        """What `prepare` makes, with the functions that it lacks compiled side by side.
+
+        If it lacks any, it runs twice: the first time only to tell which they are.
+        """
+        self._deferred = deferred = dict[str, str]()
+        try:
+            prepared = prepare()
+        finally:
+            self._deferred = None
+        if not deferred:
+            return prepared
+        for description, built in self._build(deferred, processes).items():
+            self._load(description, *built)
+        return prepare()
+
+    def _load(self, description: str, symbol: str, code: bytes) -> int:
+        if symbol not in self._by_symbol:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._by_symbol[symbol] = self._engine.get_function_address(symbol)
+        self._by_description[description] = self._by_symbol[symbol]
+        return self._by_symbol[symbol]
 
     def close(self) -> None:
         self._engine.close()
