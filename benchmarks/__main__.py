@@ -5,6 +5,7 @@ import os
 
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
+from benchmarks.loading import first_answer
 from benchmarks.ranks import two_ranks
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
@@ -20,6 +21,7 @@ PARTS = (
     batching,
     two_models,
     two_ranks,
+    first_answer,
     start_up,
     memory,
 )
