@@ -55,7 +55,7 @@ CALLS = [
     call("QLinearAveragePool", *IMAGE, *OUT, kernel_shape=[3, 3], pads=[1, 1, 1, 1]),
     call("QLinearConcat", *OUT, *IMAGE, *quantized(2, 1, 6, 6, scale=0.02), axis=1),
     call("QLinearWhere", floats(6) > 0, *IMAGE, *quantized(6, 6, scale=0.02), *OUT),
-    call("QLinearSoftmax", *IMAGE, F(1 / 256), np.uint8(0), axis=1, opset=13),
+    call("QLinearSoftmax", *IMAGE, F(1 / 255), np.uint8(0), axis=1, opset=13),
     call("QLinearSoftmax", *IMAGE, F(1 / 256), np.uint8(0), axis=2, opset=11),
     call("QLinearGlobalAveragePool", *IMAGE, *OUT, channels_last=1),
     call("QLinearAveragePool", *IMAGE, *OUT, kernel_shape=[2, 3], channels_last=1),

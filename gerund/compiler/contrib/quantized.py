@@ -18,7 +18,7 @@ def _reals(body: Body, *triples: str) -> list[str]:
     return [body.op("DequantizeLinear", *triples[i : i + 3]) for i in range(0, len(triples), 3)]
 
 
-def _steps(body: Body, x: str, scale: str, zero: str, like: str) -> str:
+def _steps(body: Body, x: str, scale: str | Array, zero: str, like: str) -> str:
     return body.op("QuantizeLinear", x, scale, zero, output_dtype=ONNX_NUMBERS[body.dtype(like)])
 
 
@@ -73,9 +73,13 @@ def _where(body: Body, condition: str, *inputs: str) -> str:
 def _softmax(body: Body, x: str, x_scale: str, x_zero: str, scale: str, zero: str = "") -> str:
     (reals,), axis = _reals(body, x, x_scale, x_zero), body.attrs.get("axis", -1)
     if body.required("opset") >= 13:
-        return _steps(body, body.op("Softmax", reals, axis=axis), scale, zero, x)
-    rows = body.op("Softmax", body.op("Flatten", reals, axis=axis))
-    return _steps(body, body.op("Reshape", rows, body.op("Shape", x), allowzero=1), scale, zero, x)
+        shares = body.op("Softmax", reals, axis=axis)
+    else:
+        rows = body.op("Softmax", body.op("Flatten", reals, axis=axis))
+        shares = body.op("Reshape", rows, body.op("Shape", x), allowzero=1)
+    # ONNX Runtime shares out a whole number of steps: only 254 for the usual scale of 1/255.
+    steps = body.op("Mul", shares, body.op("Floor", body.op("Reciprocal", scale)))
+    return _steps(body, steps, body.number(1, scale), zero, x)
 
 
 def _gemm(body: Body, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, *rest: str) -> str:
