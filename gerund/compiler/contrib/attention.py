@@ -63,10 +63,11 @@ def _key_ranges(body: Body, index: str, x: str, keys: str) -> str:
 
 def _has_one_number_a_row(body: Body, index: str, x: str) -> bool:
     """Knowing it at load keeps the rows independent, so that requests can be batched."""
-    lengths, batch = body.value(index), (body.value(x).shape or ())[:1]
+    source, count = body.value(index).producer, body.fixed_size(index, 0)
     # The optimiser and EmbedLayerNormalization count each row of the model's attention mask.
-    is_count = lengths.producer is not None and lengths.producer.op_type == "ReduceSum"
-    return is_count or lengths.shape == batch
+    if source and source.op_type == "ReduceSum":
+        return True
+    return count is not None and count == body.fixed_size(x, 0)
 
 
 def _mask(body: Body, x: str, key: str, past: str, mask: str) -> str:
