@@ -15,6 +15,7 @@ _TEXT = _SIZES | {"vocab_size": VOCABULARY, "max_position_embeddings": 64}
 _BERT = _TEXT | {"intermediate_size": 48}
 _TWO_STACKS = _SIZES | {
     "vocab_size": VOCABULARY,
+    "encoder_layers": 2,
     "decoder_layers": 2,
     "decoder_attention_heads": HEADS,
     "encoder_ffn_dim": 48,
