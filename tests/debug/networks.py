@@ -30,7 +30,9 @@ def every_value(model, inputs):
     marked.CopyFrom(model)
     del marked.graph.output[:]
     nodes = (node for node in model.graph.node if node.op_type != "Constant")
-    marked.graph.output.extend(onnx.ValueInfoProto(name=n) for node in nodes for n in node.output)
+    marked.graph.output.extend(
+        onnx.ValueInfoProto(name=n) for node in nodes for n in node.output if n
+    )
     return run_onnxruntime(marked, inputs)
 
 

@@ -14,7 +14,7 @@ from tests.debug.networks import every_value, read_step
 pytestmark = pytest.mark.models
 
 
-@pytest.mark.parametrize("name", ["minilm", "resnet50", "distilgpt2"])
+@pytest.mark.parametrize("name", ["minilm", "minilm-optimized", "resnet50", "distilgpt2"])
 def test_every_intermediate_arrives_and_matches(name):
     inputs = sample_inputs(name, *((1,) if name == "resnet50" else (2, 50)))
     if "attention_mask" in inputs:
@@ -35,7 +35,11 @@ def test_every_intermediate_arrives_and_matches(name):
     assert not watched.tripped
     assert all(watched[output].tobytes() == plain[output].tobytes() for output in plain)
     assert {key for key in dependent - set(inputs) if wanted[key].size} <= found.keys()
+    # An expanded operator's inner values are not in the file.
+    expanded = tuple(f"{node.name}/" for node in model.graph.node if node.domain)
     for key, array in found.items():
+        if key.startswith(expanded) and key not in wanted:
+            continue
         assert (array.shape, array.dtype) == (wanted[key].shape, wanted[key].dtype), key
         ours, theirs = array.astype(np.float64), wanted[key].astype(np.float64)
         # Under a mask, the huge numbers would drown any error in the others.

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Value
 from gerund.graph.dtypes import ONNX_NUMBERS
+from gerund.graph.expansions import WRITTEN_AS
 
 _OPSET = 23
 
@@ -84,10 +85,10 @@ class Body:
         return outputs
 
     def label(self, x: str, name: str) -> str:
-        """Name the value just made, and its node, for those who read dumps."""
+        """Name the value just made, for those who read dumps."""
         node = self._nodes[-1]
         assert list(node.output) == [x]
-        node.name = node.output[0] = name
+        node.output[0] = name
         return name
 
     def size(self, x: str, axis: int) -> str:
@@ -120,5 +121,9 @@ class Body:
         outputs = [results] if isinstance(results, str) else results
         for index, name in enumerate(self._call.output):
             self.refuse_if(name and not any(outputs[index : index + 1]), f"output {index}")
+        first = next((outputs[index] for index in range(len(outputs)) if self.wants(index)), None)
+        for node in self._nodes:
+            if first in node.output:
+                node.attribute.append(helper.make_attribute(WRITTEN_AS, self._call.op_type))
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_function("", "", list(self._inputs), outputs, self._nodes, opsets)

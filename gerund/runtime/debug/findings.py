@@ -10,6 +10,7 @@ import numpy as np
 from gerund.drivers.guard import is_alarming
 from gerund.graph import Array, Node, Value
 from gerund.graph.dtypes import dtype_name
+from gerund.graph.expansions import written_type
 from gerund.runtime.debug.readout import Replay, holding, rounded
 from gerund.runtime.debug.scope import Site
 from gerund.runtime.debug.statistics import measure
@@ -74,7 +75,7 @@ class Findings:
             return _overflow(record, "fault", fault)
         shown = self._stored_output(suspects)
         if node and shown:
-            shown.op_name, shown.op_type, shown.inputs = node.name, node.op_type, record.inputs
+            shown.op_name, shown.op_type, shown.inputs = node.name, record.op_type, record.inputs
         return _overflow(
             shown or record,
             "kernel",
@@ -98,7 +99,7 @@ class Findings:
 
     def _operator(self, node: Node) -> Record:
         """A record of a node whose output cannot be had."""
-        record = Record("", op_name=node.name, op_type=node.op_type, io="output")
+        record = Record("", op_name=node.name, op_type=written_type(node), io="output")
         if output := next(filter(None, node.outputs), None):
             record.tensor_name, record.dtype = output.name, dtype_name(output.dtype)
         if self._replay:

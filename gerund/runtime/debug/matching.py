@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Node, Value
+from gerund.graph.expansions import written_type
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.device import computes
 from gerund.wire.records import INPUT
@@ -36,7 +37,9 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
         every = {scope: list(_all_sites(scope, sides)) for scope in scopes}
         nodes = [node for scope in scopes for node in scope.nodes if node.op_type != INPUT]
         ops = _matching("operator", selection.ops, (n.name for n in nodes), strict)
-        types = _matching("operator type", selection.types, (n.op_type for n in nodes), strict)
+        types = _matching(
+            "operator type", selection.types, (t for n in nodes for t in _types(n)), strict
+        )
         names = (site.name for sites in every.values() for site in sites)
         tensors = _matching("tensor", selection.tensors, names, strict)
         if not (ops or types or tensors):
@@ -44,7 +47,9 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
 
         def is_selected(site: Site) -> bool:
             node = site.node
-            by_operator = node.op_type != INPUT and (node.name in ops or node.op_type in types)
+            by_operator = node.op_type != INPUT and (
+                node.name in ops or not _types(node).isdisjoint(types)
+            )
             return by_operator or site.name in tensors
 
         found = {scope: list(filter(is_selected, sites)) for scope, sites in every.items()}
@@ -52,6 +57,10 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
         scope: Match(sites, _tasks_of(scope, sites) if selection.buffers else frozenset())
         for scope, sites in found.items()
     }
+
+
+def _types(node: Node) -> set[str]:
+    return {node.op_type, written_type(node)}
 
 
 def _all_sites(scope: Scope, sides: Sequence[str]) -> Iterator[Site]:

@@ -10,6 +10,7 @@ import numpy as np
 from gerund.errors import GerundError
 from gerund.graph import Array, DType, Node, Value
 from gerund.graph.dtypes import HALF_TYPES, ONNX_NUMBERS, dtype_name
+from gerund.graph.expansions import written_type
 from gerund.ops import evaluate
 from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.demand import Audience, Demand
@@ -60,7 +61,7 @@ class Replay:
         record = Record(
             "tensor",
             op_name=site.node.name,
-            op_type=site.node.op_type,
+            op_type=written_type(site.node),
             tensor_name=site.name,
             io=site.io,
             index=site.position,
