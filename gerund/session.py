@@ -16,17 +16,25 @@ from gerund.graph import Array, Graph
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.loading import load_model
 from gerund.runtime.model import LoadedModel
-from gerund.runtime.state import Variables
+from gerund.runtime.state import KeptValues, Variables
 from gerund.wire.devices import parse_devices
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 
+class SessionOutputs(dict[str, Array]):
+    """Output arrays by name."""
+
+    # With `keep`: the token that stands for what stayed in the session.
+    kept: str | None = None
+
+
 @dataclass(slots=True)
 class _Entry:
     compiled: CompiledModel
     loaded: LoadedModel | None = None
+    kept: KeptValues | None = None
     removed: bool = False
     # Held while the graph is built or run, so that removing it waits.
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -72,11 +80,29 @@ class Session:
         inputs: Mapping[str, Array],
         *,
         outputs: Collection[str] | None = None,
-    ) -> dict[str, Array]:
-        """The outputs by name, in arrays that are the caller's."""
+        keep: Mapping[str, str] | None = None,
+        kept: str | None = None,
+    ) -> SessionOutputs:
+        """The outputs by name, in arrays that are the caller's.
+
+        `keep` maps outputs, or inputs that stay as they are, to inputs of a later call. They stay
+        in the session, and the result's `kept` is the token that gives them to that call.
+        """
         entry = self._entry(graph_id)
         with entry.lock:
-            return self._built(graph_id, entry).run(inputs, outputs=outputs).outputs
+            model = self._built(graph_id, entry)
+            if not keep and kept is None:
+                return SessionOutputs(model.run(inputs, outputs=outputs).outputs)
+            entry.kept = entry.kept or KeptValues(model.inputs, model.outputs)
+            call = entry.kept.begin(None, kept, keep or {}, inputs, outputs)
+            found = model.run(call.inputs, outputs=call.computed, caches=call.caches).outputs
+            shared = call.keep.keys() | call.caches.buffers.keys()
+            results = SessionOutputs(
+                (name, found[name].copy() if name in shared else found[name])
+                for name in call.returned
+            )
+            results.kept = entry.kept.commit(call, found)
+            return results
 
     async def run_graph_async(
         self,
@@ -84,16 +110,25 @@ class Session:
         inputs: Mapping[str, Array],
         *,
         outputs: Collection[str] | None = None,
-    ) -> dict[str, Array]:
+        keep: Mapping[str, str] | None = None,
+        kept: str | None = None,
+    ) -> SessionOutputs:
         """`run_graph` for trio. A run that has started finishes before a cancellation is seen."""
         import trio
 
         return await trio.to_thread.run_sync(
-            partial(self.run_graph, graph_id, inputs, outputs=outputs)
+            partial(self.run_graph, graph_id, inputs, outputs=outputs, keep=keep, kept=kept)
         )
 
+    def release(self, graph_id: Hashable, kept: str) -> None:
+        """Free what a token stands for. One that is used up or unknown is no error."""
+        entry = self._entry(graph_id)
+        with entry.lock:
+            if entry.kept and kept:
+                entry.kept.release(None, kept)
+
     def remove_graph(self, graph_id: Hashable) -> None:
-        """Wait for the graph's run, if any, and free it. Its variables stay."""
+        """Wait for the graph's run, if any, and free it with what it kept. Its variables stay."""
         entry = self._graphs.pop(graph_id, None)
         if entry is None:
             raise _unknown(graph_id)

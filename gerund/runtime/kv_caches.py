@@ -31,7 +31,8 @@ class KvCaches:
         self._lent = {id(buffer.elements.base): buffer for buffer in lent}
         self._written: dict[int, KvBuffer] = {}
         self._spare_bytes = spare_bytes
-        self.copied_bytes = 0
+        # By name, the buffer of each output that is a prefix of one.
+        self.buffers: dict[str, KvBuffer] = {}
 
     def extend(self, past: Array, shape: Sizes) -> Array:
         """The array of that shape for a node's `present` output. It begins with `past`."""
@@ -41,14 +42,15 @@ class KvCaches:
             buffer.header[Header.SETTLED] = past.shape[2]
         else:
             buffer = KvBuffer.holding(past, self._capacity(shape, past.itemsize))
-            self.copied_bytes += past.nbytes
         self._written[id(buffer.elements.base)] = buffer
         return buffer.prefix(shape[2])
 
-    def buffer_of(self, array: Array) -> KvBuffer | None:
-        """The buffer that this run appended to, if `array` is a prefix of one."""
-        buffer = self._written.get(id(array.base))
-        return buffer if buffer and buffer.begins_with(array) else None
+    def claim(self, name: str, result: Array) -> bool:
+        """Whether a result needs no copy, being a cache of this run that no other output has."""
+        buffer = self._written.pop(id(result.base), None) if self._written else None
+        if buffer and buffer.begins_with(result):
+            self.buffers[name] = buffer
+        return name in self.buffers
 
     def _capacity(self, shape: Sizes, itemsize: int) -> int:
         length, position_bytes = shape[2], math.prod((*shape[:2], shape[3], itemsize))

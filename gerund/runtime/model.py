@@ -24,6 +24,7 @@ from gerund.runtime.assumptions import Assumptions
 from gerund.runtime.description import describe_nodes, describe_stages
 from gerund.runtime.device import Device
 from gerund.runtime.fallback import Fallback
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import Probe
 from gerund.runtime.runner import GraphRunner, Place, Run
 from gerund.runtime.signature import (
@@ -99,12 +100,14 @@ class LoadedModel:
         probe: Probe | None = None,
         variables: Mapping[str, Array] | None = None,
         checkpoint: Callable[[], None] | None = None,
+        caches: KvCaches | None = None,
     ) -> RunResult:
         """Compute `outputs`, or all of them, each into an array of its own from `allocate`.
 
         `variables` stand in for the model's own, which the run then neither reads nor assigns.
         `checkpoint` may raise to end the run before a pass of a subgraph, unless the model has
         variables, which that would leave half assigned.
+        A key/value cache is not from `allocate`. With `caches` it may be a view of a larger buffer.
         """
         if not self._is_as_assumed(inputs):
             with self._lock:
@@ -116,6 +119,7 @@ class LoadedModel:
                     probe=probe,
                     variables=variables,
                     checkpoint=checkpoint,
+                    caches=caches,
                 )
         named = self.runner.graph.outputs
         arrays = self._input_check.bind(inputs)
@@ -128,11 +132,15 @@ class LoadedModel:
         variables = self.variables.arrays if variables is None else variables
         tripped = self.runner.bad_inputs(arrays)
         run = Run(seed, variables, probe, None if self._declared else checkpoint, tripped)
+        run.caches = caches = caches or run.caches
         with self._lock, self._variable_lock:
             self._check_open()
             try:
                 found = self.runner.call(arrays, run, by_value)
-                results = {name: place.holding(found[name]) for name, place in places.items()}
+                results = {
+                    name: found[name] if caches.claim(name, found[name]) else p.holding(found[name])
+                    for name, p in places.items()
+                }
             except MemoryError as error:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
         return RunResult(results, seed, list(dict.fromkeys(tripped)) if tripped else [])

@@ -18,6 +18,7 @@ from gerund.runtime.api import Allocate, LoadOptions, RunResult
 from gerund.runtime.debug.capture import Recorder
 from gerund.runtime.debug.joining import Joiner, PartCapture
 from gerund.runtime.debug.scope import names_in
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import LoadedModel, new_seed
 from gerund.runtime.probe import Probe, RunFault
 from gerund.runtime.signature import check_names
@@ -83,10 +84,12 @@ class RankModel(LoadedModel):
         probe: Probe | None = None,
         variables: Mapping[str, Array] | None = None,
         checkpoint: Callable[[], None] | None = None,
+        caches: KvCaches | None = None,
     ) -> RunResult:
         """Every rank computes from rank 0's inputs and seed, and gets the whole outputs.
 
-        `checkpoint` is not called: the other ranks would run on without rank 0.
+        `checkpoint` is not called: the other ranks would run on without rank 0. `caches` lends
+        nothing: each rank makes its part of a cache anew.
         """
         # Rank 0 takes its variables first, so graphs that share them run in one order everywhere.
         with self._turn, self._variable_lock:

@@ -12,12 +12,12 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.runtime.model import LoadedModel
+from gerund.runtime.state import KeepingCall, KeptValues, expect_names
 from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
 from gerund.wire.tensors import SHARED_BYTES, pack, unpack, wire_size
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
-from gerund_daemon.worker.kept import KeptValues
 from gerund_daemon.worker.segments import Mappings, OutputFile
 
 Answer: TypeAlias = tuple[Fields, Sequence[Buffer]]
@@ -27,15 +27,15 @@ Answer: TypeAlias = tuple[Fields, Sequence[Buffer]]
 class _Request:
     fields: Fields
     inputs: dict[str, Array]
-    # Outputs that go back, outputs that stay (with the inputs that they become), and both.
+    # The outputs that go back, and those with the ones that stay (None for all).
     returned: Sequence[str]
-    keep: Mapping[str, str]
     computed: Sequence[str] | None
     output_file: OutputFile | None
+    keeping: KeepingCall | None = None
 
     def allocate(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Array:
         assert self.output_file
-        if name in self.keep or name not in self.returned:
+        if name not in self.returned or (self.keeping and name in self.keeping.keep):
             return np.empty(shape, dtype)
         return self.output_file.allocate(name, dtype, shape)
 
@@ -49,7 +49,7 @@ class Inference:
         self._input_names = [spec.name for spec in model.inputs]
         self._output_names = [spec.name for spec in model.outputs]
         self._mappings = Mappings(limits["max_held_bytes"])
-        self._kept = KeptValues(limits["max_kept_bytes"])
+        self._kept = KeptValues(model.inputs, model.outputs, limits["max_kept_bytes"])
 
     @property
     def kept_bytes(self) -> int:
@@ -75,8 +75,9 @@ class Inference:
     def _run_alone(self, request: _Request) -> Answer:
         allocate = request.allocate if request.output_file else None
         started = time.perf_counter()
+        caches = request.keeping.caches if request.keeping else None
         result = self._debugger.run(
-            request.inputs, request.computed, allocate, (request.fields["request_id"],)
+            request.inputs, request.computed, allocate, (request.fields["request_id"],), caches
         )
         facts: Fields = {"compute_time": time.perf_counter() - started, "batch_size": 1}
         if result.tripped:
@@ -120,23 +121,16 @@ class Inference:
                     array.dtype not in FLOAT_TYPES or array.nbytes < SHARED_BYTES
                 ):
                     inputs[name] = array.copy()
-        if "kept" in fields:
-            inputs = self._kept.get(fields["session"], fields["kept"]) | inputs
-        returned = computed = fields.get("outputs")
-        keep = fields.get("keep", {})
-        if returned is not None:
-            _check_names(returned, self._output_names, "output")
-        if keep:
-            _check_names(list(keep), self._output_names, "output")
-            _check_names(list(keep.values()), self._input_names, "input")
-            if returned is None:
-                returned = [name for name in self._output_names if name not in keep]
-            else:
-                computed = list(dict.fromkeys([*returned, *keep]))
+        if (outputs := fields.get("outputs")) is not None:
+            expect_names(outputs, self._output_names, "output")
         index = fields.get("output_file")
         output_file = None if index is None else OutputFile(index, shared(index))
-        returned = self._output_names if returned is None else returned
-        return _Request(fields, inputs, returned, keep, computed, output_file)
+        if fields.get("keep") or "kept" in fields:
+            token, keep = fields.get("kept"), fields.get("keep", {})
+            call = self._kept.begin(fields["session"], token, keep, inputs, outputs)
+            return _Request(fields, call.inputs, call.returned, call.computed, output_file, call)
+        returned = self._output_names if outputs is None else outputs
+        return _Request(fields, inputs, returned, outputs, output_file)
 
     def _answer(self, request: _Request, outputs: Mapping[str, Array], facts: Fields) -> Answer:
         inline, placed = {}, {}
@@ -148,11 +142,8 @@ class Inference:
                 inline[name] = outputs[name]
         descriptions, buffers = pack(inline)
         result = {"outputs": placed | descriptions, **facts}
-        if request.keep or "kept" in request.fields:
-            values = {name: outputs[output] for output, name in request.keep.items()}
-            session, used = request.fields["session"], request.fields.get("kept")
-            if token := self._kept.replace(session, used, values):
-                result["kept"] = token
+        if request.keeping and (token := self._kept.commit(request.keeping, outputs)):
+            result["kept"] = token
         return {"result": result, "plan_cache": self._plan_cache()}, buffers
 
     def _too_large(self, name: str, output: Array) -> GerundError:
@@ -161,12 +152,3 @@ class Inference:
             f"the bytes of the output {name!r} number {wire_size(output)}; "
             f"max_tensor_bytes is {self._max_tensor_bytes}",
         )
-
-
-def _check_names(names: Sequence[object], known: Sequence[str], kind: str) -> None:
-    for name in names:
-        if name not in known:
-            raise GerundError(
-                Code.INVALID_ARGUMENT,
-                f"the model has no {kind} {name!r}; it has {', '.join(map(repr, known))}",
-            )

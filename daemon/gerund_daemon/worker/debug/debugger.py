@@ -12,6 +12,7 @@ from gerund.graph.dtypes import STRING
 from gerund.runtime.api import Allocate, RunResult
 from gerund.runtime.debug.diagnosis import Incident
 from gerund.runtime.debug.watchlist import Watchlist
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import LoadedModel, new_seed
 from gerund.runtime.probe import RunFault
 from gerund.wire.codec import Fields
@@ -44,6 +45,7 @@ class Debugger:
         outputs: Sequence[str] | None,
         allocate: Allocate | None,
         request_ids: Sequence[str],
+        caches: KvCaches | None = None,
     ) -> RunResult:
         """A batch that goes wrong leaves no trace, since its requests are run again singly."""
         seed, variables = new_seed(), self._model.snapshot_variables()
@@ -59,6 +61,7 @@ class Debugger:
                 seed=seed,
                 probe=probe,
                 checkpoint=self._checkpoint,
+                caches=caches,
             )
         except RunFault as fault:
             failure, incident = fault, Incident(inputs, seed, variables, fault.task, fault.message)
