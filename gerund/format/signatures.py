@@ -143,6 +143,22 @@ _OWN = (
         domain="com.microsoft",
         required=["mark", "mincharnum", "pad_value"],
     ),
+    _own(
+        "GroupQueryAttention",
+        [
+            Formal("query"),
+            *(Formal(name, optional=True) for name in ("key", "value", "past_key", "past_value")),
+            Formal("seqlens_k"),
+            Formal("total_sequence_length"),
+            *[Formal("option", optional=True)] * 10,
+        ],
+        dict.fromkeys(("num_heads", "kv_num_heads", "local_window_size", "causal"), "int")
+        | dict.fromkeys(("do_rotary", "rotary_interleaved", "smooth_softmax", "qk_output"), "int")
+        | {"scale": "float", "softcap": "float"},
+        domain="com.microsoft",
+        outputs=(1, 4),
+        required=["num_heads", "kv_num_heads"],
+    ),
     _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
     *(
         _own(name, [Formal("input")], {})

@@ -121,6 +121,9 @@ class Fuser:
             if self.graph.is_output(value) or any(user not in inside for user, _ in value.uses):
                 return False
         # A lone output depends on every member, so a path from it back in would be a cycle already.
+        # So does the first output, if members read the others and no other node does.
+        if all(v.consumers and inside.issuperset(v.consumers) for v in outputs[1:]):
+            return True
         return len({value.producer for value in outputs}) == 1 or not _may_feed_itself(inside)
 
 

@@ -17,7 +17,9 @@ _CARRIERS = frozenset({
     "Transpose", "Trilu", "Unsqueeze", "Where",
 })  # fmt: skip
 # The operators that a mask is meant for, with the input that takes it.
-_DESTINATIONS = frozenset({("Softmax", 0), ("LogSoftmax", 0), ("Attention", 3)})
+_DESTINATIONS = frozenset(
+    {("Softmax", 0), ("LogSoftmax", 0), ("Attention", 3), ("GroupQueryAttention", 10)}
+)
 # Exporters write masks with -inf, a type's lowest number, -1e9 or -1e4.
 _SMALLEST_MASK_MAGNITUDE = 9984.0
 

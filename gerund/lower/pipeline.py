@@ -1,10 +1,12 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
+from gerund.lower.caches import derive_cache_shapes
 from gerund.lower.constants import derive_constants
 from gerund.lower.fuse.attention import fuse_attention
 from gerund.lower.fuse.convolution import fuse_convolutions
 from gerund.lower.fuse.elementwise import fuse_elementwise
+from gerund.lower.fuse.grouped_attention import form_grouped_attention
 from gerund.lower.fuse.normalization import fuse_normalizations
 from gerund.lower.fuse.products import fuse_products
 from gerund.lower.fusion import Fuser
@@ -22,9 +24,11 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     mark_masks(graph)
     if fuse:
         derive_constants(graph)
+        derive_cache_shapes(graph)
     fuser = Fuser(graph, target, merging=fuse)
     fuse_convolutions(fuser)
     fuse_attention(fuser)
+    form_grouped_attention(fuser)
     fuse_products(fuser)
     fuse_normalizations(fuser)
     fuse_elementwise(fuser)

@@ -160,17 +160,22 @@ def _rotary_shape(
 def _rotary(node: Node, x: Array, cos: Array, sin: Array, positions: Array | None = None) -> Any:
     if positions is not None:
         cos, sin = (table[checked_indices(positions, len(table))] for table in (cos, sin))
-    cos, sin = cos[:, None], sin[:, None]
     heads = _split_heads(node, x, "num_heads")
+    result = rotated(heads, cos[:, None], sin[:, None], node.attrs.get("interleaved", 0))
+    return _merge_heads(result) if x.ndim == 3 else result
+
+
+def rotated(heads: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+    """Turns a pair of features for each angle: two neighbours, or one from each half."""
     pairs = cos.shape[-1]
-    if node.attrs.get("interleaved", 0):
+    if interleaved:
         real, imaginary = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
         real, imaginary = slice(0, pairs), slice(pairs, 2 * pairs)
     result = heads.copy()
     result[..., real] = cos * heads[..., real] - sin * heads[..., imaginary]
     result[..., imaginary] = sin * heads[..., real] + cos * heads[..., imaginary]
-    return _merge_heads(result) if x.ndim == 3 else result
+    return result
 
 
 def _attention_cuts(node: Node, query: Operand, *others: Operand | None) -> Iterator[Cut]:

@@ -245,6 +245,7 @@ OPERATORS = (
         _concat_shape,
         _concat,
         typed(),
+        extends=((0, 0),),
         symbolic=_concat_dims,
         cut=_concat_cuts,
         moves_data=True,

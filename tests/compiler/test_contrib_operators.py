@@ -168,7 +168,7 @@ def test_a_dynamic_lstm_then_differs_by_less_than_a_step_of_the_hidden_state():
         (call("GatedAdd", X, X, X, floats(8, 1)), "gate_weight is not supported"),
         (call("FusedConv", X, floats(4, 3, 2), activation="Exp"), "activation 'Exp' is not"),
         (call("FusedMatMul", X), "'FusedMatMul' is malformed: its 1 inputs do not fit"),
-        (call("GroupQueryAttention", X), "operator: com.microsoft.GroupQueryAttention"),
+        (call("SparseAttention", X), "operator: com.microsoft.SparseAttention"),
     ],
     ids=lambda _: "",
 )

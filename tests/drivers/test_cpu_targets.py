@@ -15,6 +15,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from tests.classical.predictor_calls import predictor_node
 from tests.drivers.nodes import integers, sample
 from tests.lower.lowering import lowered, model_of, tasks
+from tests.runtime.decoders import decoder
 
 AVX512 = ("avx", "avx2", "avx512bw", "avx512f", "avx512vl", "avx512vnni", "f16c", "fma", "sse2")
 # With the number that an ELF header has for the architecture.
@@ -24,6 +25,7 @@ TARGETS = {
 }
 
 PREDICTORS = ("trees-boosted", "linear-classifier-2-SOFTMAX", "svm-3-classes-1-NONE")
+OF_DECODERS = ("Attention", "GroupQueryAttention", "RotaryEmbedding")
 EVERY_FAMILY = """
     a = Conv<pads=[1,1,1,1]>(image, filters)
     b = Conv<group=32>(a, depthwise)
@@ -84,7 +86,10 @@ def nodes():
     model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
     driver = CpuDriver(DriverOptions(threads=1))
     try:
-        return [*tasks(lowered(model, driver)), *map(predictor_node, PREDICTORS)]
+        # A layer's attention and rotations are enough of each decoder.
+        decoders = [tasks(lowered(decoder(form), driver)) for form in ("grouped", "concat")]
+        kinds = {n.op_type: n for nodes in decoders for n in nodes if n.op_type in OF_DECODERS}
+        return [*tasks(lowered(model, driver)), *map(predictor_node, PREDICTORS), *kinds.values()]
     finally:
         driver.close()
 

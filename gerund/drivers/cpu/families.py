@@ -10,7 +10,7 @@ from gerund.drivers.cpu.kernels import (
     softmax,
     top_k,
 )
-from gerund.drivers.cpu.kernels.attention import fused
+from gerund.drivers.cpu.kernels.attention import cached, fused, rotary
 from gerund.drivers.cpu.kernels.classical import linear, svm, trees
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
@@ -28,6 +28,8 @@ FAMILIES: tuple[Family, ...] = (
     floats,
     integers,
     fused,
+    cached,
+    rotary,
     normalization,
     softmax,
     dynamic_quantize,

@@ -13,6 +13,7 @@ from gerund.drivers.emulator.handlers import Run, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
 from gerund.errors import Code
 from gerund.graph import Array, Node
+from gerund.lower.forms import CachedAttention
 from gerund.plan.tasks import Kernel, Task
 
 
@@ -30,7 +31,8 @@ class EmulatorDriver:
         self.arena: Array = np.empty(0, np.uint8)
 
     def supports(self, node: Node) -> bool:
-        return True
+        # As the reference for the other drivers, it keeps every tensor dense and apart.
+        return not isinstance(node.form, CachedAttention)
 
     def prepare(self, nodes: Sequence[Node]) -> Mapping[Node, Kernel]:
         return {}

@@ -1,17 +1,22 @@
 """Recognises scaled dot-product attention around a Softmax."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from gerund.graph import Node, Value
-from gerund.lower.expression import Check, check_for
-from gerund.lower.forms import Attention, Heads
+from gerund.graph import Node, Value, is_static
+from gerund.lower.caches import joins_a_cache
+from gerund.lower.expression import Check, Expression, check_for
+from gerund.lower.forms import Attention, CachedAttention, Heads
 from gerund.lower.fuse.elementwise import epilogues
 from gerund.lower.fusion import Fuser
 from gerund.lower.matching import permutation, scalar_of, scaled, scaling, stand_in
 from gerund.lower.terms import build_expression
+from gerund.ops.core.rules import static
 
 _MOST_ABSORBED = 8
+_PLAIN_HEADS = (0, 1, 2, 3)
 
 
 class _Operand(NamedTuple):
@@ -19,6 +24,18 @@ class _Operand(NamedTuple):
     heads: Heads
     scale: float
     nodes: list[Node]
+
+
+class _Match(NamedTuple):
+    query: _Operand
+    key: _Operand
+    value: _Operand
+    output: Heads
+    # Takes the fusion's inputs, and appends to them the masks that the scores read.
+    scores: Callable[[list[Value]], Expression]
+    zero_nan_rows: bool
+    nodes: list[Node]
+    softmax: Node
 
 
 def fuse_attention(fuser: Fuser) -> None:
@@ -53,7 +70,6 @@ def _fuse_around(fuser: Fuser, product: Node, chain: list[Node], softmax: Node) 
         return
     merge, output_axes = _merging_transpose(fuser, mixing.output, plain)
 
-    inputs = [query.value, key.value, value.value]
     scale, rest, result = query.scale * key.scale, chain, product.output
     if chain and (found := scaling(chain[0])) and len(result.uses) == 1:
         scale, rest, result = scale * found[1], chain[1:], chain[0].output
@@ -61,11 +77,55 @@ def _fuse_around(fuser: Fuser, product: Node, chain: list[Node], softmax: Node) 
     raw = stand_in(result)
     if scaled(raw, scale, steps) is not raw:
         steps[-1].outputs = [result]
-    scores = build_expression([*steps, *rest], inputs, raw if steps else result)
-    form = Attention(query.heads, key.heads, value.heads, Heads(output_axes), scores, bool(cleanup))
+    scores = partial(build_expression, [*steps, *rest], result=raw if steps else result)
     nodes = [*query.nodes, *key.nodes, *value.nodes, product, *chain, softmax]
     nodes += [*cleanup, *casts, mixing, *merge]
-    fuser.fuse(nodes, softmax, inputs, [nodes[-1].output], form, "Attention")
+    match = _Match(query, key, value, Heads(output_axes), scores, bool(cleanup), nodes, softmax)
+    if not _fuse_with_caches(fuser, match):
+        inputs = [query.value, key.value, value.value]
+        heads = query.heads, key.heads, value.heads, match.output
+        form = Attention(*heads, scores(inputs), match.zero_nan_rows)
+        fuser.fuse(nodes, softmax, inputs, [nodes[-1].output], form, "Attention")
+
+
+def _fuse_with_caches(fuser: Fuser, match: _Match) -> bool:
+    """Take in the Concat nodes that append the new keys and values to their pasts."""
+    joins = [_appending_concat(fuser, operand, match.nodes) for operand in (match.key, match.value)]
+    if not (joins[0] and joins[1]) or joins[0] is joins[1]:
+        return False
+    concats = [joins[0], joins[1]]
+    query_shape, key_shape, value_shape = (x.value.shape or () for x in match[:3])
+    sizes = query_shape[match.query.heads.axes[1]], key_shape[1], key_shape[3], value_shape[3]
+    if not is_static(sizes) or 0 in sizes or value_shape[1] != key_shape[1]:
+        return False
+    heads, shared, depth, features = static(sizes)
+    if not heads == shared * match.key.heads.group == shared * match.value.heads.group:
+        return False
+    new = [_new_positions(fuser, concat) for concat in concats]
+    inputs = [match.query.value, *(x.value for x in new), *(c.input(0) for c in concats)]
+    axes = match.output, match.query.heads, new[0].heads, new[1].heads
+    scores = match.scores(inputs)
+    form = CachedAttention(heads, shared, depth, features, scores, axes, match.zero_nan_rows)
+    nodes = [*new[0].nodes, *new[1].nodes, *concats, *match.nodes]
+    outputs = [nodes[-1].output, *(concat.output for concat in concats)]
+    return bool(fuser.fuse(nodes, match.softmax, inputs, outputs, form, "Attention"))
+
+
+def _appending_concat(fuser: Fuser, operand: _Operand, attention: list[Node]) -> Node | None:
+    """The Concat that made this operand from a past, if only the attention reads its result."""
+    present = operand.value
+    concat = fuser.producer(present, "Concat")
+    if not (concat and joins_a_cache(fuser.graph, concat)) or operand.heads.axes != _PLAIN_HEADS:
+        return None
+    return concat if all(node in attention for node in present.consumers) else None
+
+
+def _new_positions(fuser: Fuser, concat: Node) -> _Operand:
+    """What the Concat appends, as it was before the Transpose that put heads first."""
+    node = _private_producer(fuser, concat.input(1), "Transpose")
+    if node and (order := permutation(node)) and order[-1] == 3:
+        return _Operand(node.input(0), Heads(tuple(order)), 1.0, [node])
+    return _Operand(concat.input(1), Heads(_PLAIN_HEADS), 1.0, [])
 
 
 def _is_over_last_axis(softmax: Node) -> bool:

@@ -111,6 +111,11 @@ class RowExpression:
             operands.append(_Operand(term.index, term.dtype, by_row, by_column))
         return RowExpression(expression, tuple(operands), axes)
 
+    def first_column(self) -> RowExpression:
+        """The expression with each operand's first column in the place of every column."""
+        operands = tuple(operand._replace(by_column=False) for operand in self.operands)
+        return RowExpression(self.expression, operands, self.axes)
+
     def bind(
         self, inputs: Shapes, shape: Sizes, columns: int, first_input: int = 0
     ) -> list[RowOperand] | None:
