@@ -1,10 +1,14 @@
 """Gives a run's attention nodes the buffers that they append keys and values to."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.kv_buffer import Header, KvBuffer
-from gerund.graph import Array
+from gerund.graph import Array, DType
+from gerund.graph.dtypes import INT64
 from gerund.plan.tasks import Sizes
 
 _SMALLEST_GROWTH = 64
@@ -57,3 +61,30 @@ class KvCaches:
         spare = min(roomy(length) - length, self._spare_bytes // max(1, position_bytes))
         self._spare_bytes -= spare * position_bytes
         return length + spare
+
+
+class SharedCaches(KvCaches):
+    """For runs in which each batch row is one token of some sequence, with that one's cache.
+
+    The run is given the empty `pasts`. Its presents hold no elements, only a header that leads
+    the kernels to two tables, which the caller fills first. The caller also sees to the room.
+    """
+
+    def __init__(self, pasts: Sequence[tuple[Sizes, DType]]) -> None:
+        super().__init__()
+        rows = pasts[0][0][0]
+        self.pasts = [np.empty(shape, dtype) for shape, dtype in pasts]
+        # For each row: the number of its sequence, and its position there.
+        self.tokens: Array = np.zeros((rows, 2), INT64)
+        # For each past and sequence: `KvBuffer.address`.
+        self.sequences: Array = np.zeros((len(pasts), rows), INT64)
+        self._presents = {}
+        for past, addresses in zip(self.pasts, self.sequences, strict=True):
+            buffer = KvBuffer((1, 1, 1, 1), past.dtype)
+            buffer.header[Header.TOKENS] = address_of(self.tokens)
+            buffer.header[Header.SEQUENCES] = address_of(addresses)
+            shape = (*past.shape[:2], 1, past.shape[3])
+            self._presents[id(past)] = np.broadcast_to(buffer.elements, shape)
+
+    def extend(self, past: Array, shape: Sizes) -> Array:
+        return self._presents[id(past)]

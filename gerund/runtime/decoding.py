@@ -1,0 +1,234 @@
+"""One step of a text decoder over several sequences, each with a key/value cache of its own."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from gerund.drivers.kv_buffer import KvBuffer
+from gerund.errors import Code, GerundError
+from gerund.graph import Array, DType
+from gerund.graph.dtypes import INT64, dtype_named
+from gerund.plan.tasks import Sizes
+from gerund.runtime.api import RunResult, TensorSpec
+from gerund.runtime.kv_caches import KvCaches, SharedCaches, roomy
+from gerund.runtime.model import LoadedModel
+from gerund.runtime.sharing import obstacle_to_sharing
+
+_CACHE_PREFIX = re.compile(r"past_key_values|present_key_values|past|present")
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
+
+# (inputs, the outputs to compute, caches, the places in `work` of the sequences in this run)
+RunModel: TypeAlias = Callable[[Mapping[str, Array], Sequence[str], KvCaches, range], RunResult]
+
+
+class _CacheTensor(NamedTuple):
+    past: str
+    present: str
+    dtype: DType
+    heads: int
+    features: int
+
+    def shape(self, length: int, batch: int = 1) -> Sizes:
+        return batch, self.heads, length, self.features
+
+
+class SequenceCache:
+    """The keys and values of one sequence's tokens. Dropping it frees them."""
+
+    def __init__(self, tensors: Sequence[_CacheTensor]) -> None:
+        self.length = self.capacity = 0
+        self._hold([KvBuffer(tensor.shape(0), tensor.dtype) for tensor in tensors])
+
+    @property
+    def nbytes(self) -> int:
+        """With its spare capacity."""
+        return sum(buffer.elements.nbytes for buffer in self.buffers)
+
+    def truncate(self, length: int) -> None:
+        """Forget all but the first tokens. The memory stays, to be appended to."""
+        if not 0 <= length <= self.length:
+            raise ValueError(f"a cache of {self.length} tokens has no prefix of {length}")
+        self.length = length
+
+    def reserve(self, capacity: int) -> None:
+        """Make room for so many tokens, so that steps up to there neither allocate nor copy."""
+        if capacity > self.capacity:
+            self._copy_from(self, self.length, capacity)
+
+    def _copy_from(self, source: "SequenceCache", length: int, capacity: int) -> None:
+        self._hold([KvBuffer.holding(buffer.prefix(length), capacity) for buffer in source.buffers])
+        self.length, self.capacity = length, capacity
+
+    def _hold(self, buffers: list[KvBuffer]) -> None:
+        self.buffers = buffers
+        self.addresses = np.array([buffer.address for buffer in buffers], INT64)
+
+
+class StepResult(NamedTuple):
+    # For each sequence: [its new tokens, vocabulary].
+    logits: list[Array]
+    # The tasks in which the overflow guard tripped, for any of the sequences.
+    tripped: Sequence[str]
+
+
+class Decoder:
+    """Runs a model with `input_ids`, pasts and presents, and `logits`. For one thread at a time.
+
+    `context` is the most tokens that a sequence may have. `obstacle` is None if sequences can
+    share a run, and otherwise says why they take turns.
+    """
+
+    def __init__(self, model: LoadedModel, context: int) -> None:
+        self._model, self.context = model, context
+        self._tensors = _find_caches(model)
+        self.pasts = [tensor.past for tensor in self._tensors]
+        self._dtypes = _token_inputs(model, self.pasts)
+        self.bytes_per_token = sum(math.prod(t.shape(1)) * t.dtype.itemsize for t in self._tensors)
+        self.obstacle = obstacle_to_sharing(model, self.pasts, self._stand_in_inputs, context)
+        self._shared: SharedCaches | None = None
+
+    def new_cache(self) -> SequenceCache:
+        return SequenceCache(self._tensors)
+
+    def copy_of(self, cache: SequenceCache) -> SequenceCache:
+        """For another sequence that begins with the same tokens."""
+        twin = self.new_cache()
+        twin._copy_from(cache, cache.length, self.capacity_for(cache.length))
+        return twin
+
+    def capacity_for(self, length: int) -> int:
+        """What a cache grows to when a step takes it to `length` and it lacks the room."""
+        return min(roomy(length), self.context)
+
+    def step(
+        self,
+        work: Sequence[tuple[SequenceCache, Sequence[int]]],
+        *,
+        share: bool = True,
+        run: RunModel | None = None,
+    ) -> StepResult:
+        """Append tokens to each sequence. No cache's length moves unless the whole step succeeds.
+
+        A sequence that runs alone is an ordinary run of the model, which can be watched and
+        replayed from its inputs. In a shared run each token is a batch row, and only the tensors
+        outside attention are real: pasts are empty, and masks are those of lone tokens.
+        """
+        self._check(work)
+        for cache, tokens in work:
+            if (length := cache.length + len(tokens)) > cache.capacity:
+                cache.reserve(self.capacity_for(length))
+        run = run or self._run
+        if share and len(work) > 1 and not self.obstacle:
+            results = [self._run_together(work, run)]
+        else:
+            results = [self._run_alone(*work[i], run, range(i, i + 1)) for i in range(len(work))]
+        for cache, tokens in work:
+            cache.length += len(tokens)
+        tripped = dict.fromkeys(name for result in results for name in result.tripped)
+        return StepResult([rows for result in results for rows in result.logits], list(tripped))
+
+    def _check(self, work: Sequence[tuple[SequenceCache, Sequence[int]]]) -> None:
+        if len({cache for cache, _ in work}) < len(work):
+            raise ValueError("a cache can take part in a step only once")
+        for cache, tokens in work:
+            if not len(tokens):
+                raise GerundError(Code.INVALID_ARGUMENT, "a step needs at least one token")
+            if (length := cache.length + len(tokens)) > self.context:
+                raise GerundError(
+                    Code.INVALID_ARGUMENT,
+                    f"the sequence would have {length} tokens; the context is {self.context}",
+                )
+
+    def _run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str], caches: KvCaches, _: range
+    ) -> RunResult:
+        return self._model.run(inputs, outputs=outputs, caches=caches)
+
+    def _run_alone(
+        self, cache: SequenceCache, tokens: Sequence[int], run: RunModel, places: range
+    ) -> StepResult:
+        start, stop = cache.length, cache.length + len(tokens)
+        inputs = self._token_arrays(np.array([tokens]), np.arange(start, stop)[None], start)
+        inputs.update(zip(self.pasts, [b.prefix(start) for b in cache.buffers], strict=True))
+        caches = KvCaches(cache.buffers)
+        presents = [tensor.present for tensor in self._tensors] if self.obstacle else []
+        result = run(inputs, ["logits", *presents], caches, places)
+        for name, buffer in zip(presents, cache.buffers, strict=False):
+            if caches.buffers.get(name) is not buffer:
+                buffer.elements[:, :, start:stop] = result.outputs[name][:, :, start:stop]
+        return StepResult([result.outputs["logits"][0]], result.tripped)
+
+    def _run_together(
+        self, work: Sequence[tuple[SequenceCache, Sequence[int]]], run: RunModel
+    ) -> StepResult:
+        counts = [len(tokens) for _, tokens in work]
+        ids = np.array([token for _, tokens in work for token in tokens])
+        if self._shared is None or len(self._shared.tokens) != len(ids):
+            self._shared = SharedCaches([(t.shape(0, len(ids)), t.dtype) for t in self._tensors])
+        shared = self._shared
+        shared.tokens[:] = [
+            (number, cache.length + offset)
+            for number, (cache, tokens) in enumerate(work)
+            for offset in range(len(tokens))
+        ]
+        for number, (cache, _) in enumerate(work):
+            shared.sequences[:, number] = cache.addresses
+        inputs = self._token_arrays(ids[:, None], shared.tokens[:, 1:], 0)
+        inputs.update(zip(self.pasts, shared.pasts, strict=True))
+        result = run(inputs, ["logits"], shared, range(len(work)))
+        logits = np.split(result.outputs["logits"][:, 0], np.cumsum(counts[:-1]))
+        return StepResult(logits, result.tripped)
+
+    def _token_arrays(self, ids: Array, positions: Array, past: int) -> dict[str, Array]:
+        mask = np.ones((len(ids), past + ids.shape[1]), self._dtypes.get("attention_mask"))
+        arrays = dict(zip(_TOKEN_INPUTS, (ids, mask, positions, [past > 0]), strict=True))
+        return {name: np.array(arrays[name], dtype) for name, dtype in self._dtypes.items()}
+
+    def _stand_in_inputs(self, past: int, count: int) -> dict[str, Array]:
+        """A sequence's inputs, with pasts that take no memory."""
+        positions = np.arange(past, past + count)[None]
+        return self._token_arrays(np.zeros_like(positions), positions, past) | {
+            t.past: np.broadcast_to(np.zeros((), t.dtype), t.shape(past)) for t in self._tensors
+        }
+
+
+def _find_caches(model: LoadedModel) -> list[_CacheTensor]:
+    """Pairs names such as `past_key_values.0.key` and `present.0.key`."""
+
+    def by_suffix(specs: Sequence[TensorSpec]) -> dict[str, TensorSpec]:
+        matches = ((_CACHE_PREFIX.match(spec.name), spec) for spec in specs)
+        return {spec.name[match.end() :]: spec for match, spec in matches if match}
+
+    presents, tensors = by_suffix(model.outputs), []
+    for suffix, past in by_suffix(model.inputs).items():
+        if (present := presents.get(suffix)) is None:
+            raise _not_a_decoder(f"no output is the present of the input {past.name!r}")
+        shapes = [spec.shape for spec in (past, present) if spec.shape and len(spec.shape) == 4]
+        sizes = [[s[axis] for s in shapes if isinstance(s[axis], int)] for axis in (1, 3)]
+        if not all(sizes):
+            raise _not_a_decoder(f"{past.name!r} is not [batch, heads, tokens, features]")
+        heads, features = (int(found[0]) for found in sizes)
+        tensors.append(
+            _CacheTensor(past.name, present.name, dtype_named(past.dtype), heads, features)
+        )
+    if not tensors:
+        raise _not_a_decoder("it has no past keys and values among its inputs")
+    return tensors
+
+
+def _token_inputs(model: LoadedModel, pasts: Sequence[str]) -> dict[str, DType]:
+    """The types of the inputs that a step makes from its tokens."""
+    dtypes = {s.name: dtype_named(s.dtype) for s in model.inputs if s.name in _TOKEN_INPUTS}
+    if "input_ids" not in dtypes or all(spec.name != "logits" for spec in model.outputs):
+        raise _not_a_decoder("it needs an input 'input_ids' and an output 'logits'")
+    for spec in model.inputs:
+        if not (spec.optional or spec.name in dtypes or spec.name in pasts):
+            raise _not_a_decoder(f"tokens do not tell its input {spec.name!r}")
+    return dtypes
+
+
+def _not_a_decoder(reason: str) -> GerundError:
+    return GerundError(Code.UNSUPPORTED, f"this model cannot generate text: {reason}")
