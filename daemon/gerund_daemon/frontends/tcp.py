@@ -18,6 +18,10 @@ from gerund_daemon.frontends.accepting import accept_forever
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import Http, Limits
 
+# A connection with no request under way is closed after this long. Load balancers keep theirs for
+# less, so that they are the ones to close it.
+IDLE_SECONDS = 75
+
 _READ_BYTES = 1 << 16
 # A client that is slower than this, once `io_timeout` is used up, is timed out.
 _SLOWEST_BYTES_PER_SECOND = 64 * 1024

@@ -1,22 +1,18 @@
 """Receiving a request's body within the daemon's limits, decompressed."""
 
-import zlib
 from collections.abc import Mapping
 from http import HTTPStatus
-
-import trio
 
 from gerund.errors import Code
 from gerund_daemon.frontends.http.messages import HEADER_LENGTH, HttpError
 from gerund_daemon.frontends.http.reading import RequestReader
 from gerund_daemon.frontends.inference_protocol.requests import invalid
+from gerund_daemon.frontends.inflating import Inflater
 from gerund_daemon.serving.budget import Claim
 from gerund_daemon.system.settings import Limits, over_limit
 
-_STEP_BYTES = 256 * 1024
 # Parsed JSON takes about this many times the memory of its text.
 _JSON_GROWTH = 8
-_ANY_HEADER = zlib.MAX_WBITS + 32
 
 
 class Body:
@@ -36,29 +32,17 @@ class Body:
         """The JSON, and the raw bytes that follow it."""
         while piece := await reader.piece():
             if self._inflater:
-                await self._inflate(self._inflater, piece)
+                await self._inflater.feed(piece, self._append)
             else:
                 self._append(piece)
-        if self._inflater and not self._inflater.eof:
-            raise invalid("the compressed body is cut short")
+        if self._inflater:
+            self._inflater.finish()
         data = memoryview(self._data)
         json_length = len(data) if self._json_length is None else self._json_length
         if json_length > len(data):
             raise invalid(f"{HEADER_LENGTH} is {json_length}, but the body has {len(data)} bytes")
         self._claim.grow(_JSON_GROWTH * json_length)
         return data[:json_length], data[json_length:]
-
-    async def _inflate(self, inflater: "zlib._Decompress", piece: bytes) -> None:
-        """In steps, so that a small body that unpacks to a huge one is stopped early."""
-        try:
-            while not inflater.eof and (step := inflater.decompress(piece, _STEP_BYTES)):
-                self._append(step)
-                piece = inflater.unconsumed_tail
-                await trio.lowlevel.checkpoint()
-        except zlib.error as error:
-            raise invalid(f"the compressed body is damaged: {error}") from None
-        if inflater.unused_data or (inflater.eof and piece):
-            raise invalid("bytes follow the end of the compressed body")
 
     def _append(self, piece: bytes) -> None:
         self._check(len(self._data) + len(piece))
@@ -83,9 +67,9 @@ def _length(headers: Mapping[str, str], name: str) -> int | None:
     return None if text is None else int(text)
 
 
-def _inflater(headers: Mapping[str, str]) -> "zlib._Decompress | None":
+def _inflater(headers: Mapping[str, str]) -> Inflater | None:
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "deflate"):
         message = f"the content encoding {encoding!r:.40} is not supported; use gzip or deflate"
         raise HttpError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, Code.UNSUPPORTED, message)
-    return None if encoding == "identity" else zlib.decompressobj(_ANY_HEADER)
+    return None if encoding == "identity" else Inflater()

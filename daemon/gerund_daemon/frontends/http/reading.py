@@ -7,10 +7,8 @@ import trio
 from gerund.errors import Code
 from gerund_daemon.frontends.http.messages import HttpError
 from gerund_daemon.frontends.http.parsing import Head, RequestParser
-from gerund_daemon.frontends.tcp import Patience, TcpStream
+from gerund_daemon.frontends.tcp import IDLE_SECONDS, Patience, TcpStream
 
-# Longer than load balancers keep an idle connection, so that they are the ones to close it.
-_IDLE_SECONDS = 75
 _BODY_READ_BYTES = 256 * 1024
 
 
@@ -32,7 +30,7 @@ class RequestReader:
         if self._events:
             await trio.lowlevel.checkpoint()
         else:
-            with trio.move_on_after(_IDLE_SECONDS) as idle:
+            with trio.move_on_after(IDLE_SECONDS) as idle:
                 while not (self._events or self._parser.in_head):
                     self._parser.feed(await self._stream.receive())
             if idle.cancelled_caught:
