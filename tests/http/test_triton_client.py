@@ -57,7 +57,8 @@ def test_health_and_metadata(client):
     assert client.is_model_ready("affine", "1")
     assert not client.is_model_ready("affine", "2")
     assert not client.is_model_ready("absent")
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_repository"]
+    extensions = ["binary_tensor_data", "model_repository", "model_configuration", "statistics"]
+    assert client.get_server_metadata()["extensions"] == extensions
     metadata = client.get_model_metadata("affine")
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]
     assert [output["name"] for output in metadata["outputs"]] == ["y", "z"]

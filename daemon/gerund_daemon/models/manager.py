@@ -41,6 +41,8 @@ class ModelManager:
         self.observers = self._site.observers
         self.version = self._site.version
         self.stopping = False
+        # While a loader brings the models that the daemon was started for.
+        self.expects_models = False
         self._nursery = nursery
         self._records: dict[str, ModelRecord] = {}
         self._serving: dict[str, Deployment] = {}

@@ -10,7 +10,7 @@ from gerund_daemon.frontends.http.inference import infer
 from gerund_daemon.frontends.http.json_bodies import read_json
 from gerund_daemon.frontends.http.messages import Request, Response, json_response
 from gerund_daemon.frontends.http.routing import MODEL_PATH, Route
-from gerund_daemon.frontends.inference_protocol import metadata
+from gerund_daemon.frontends.inference_protocol import metadata, triton
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.models.manager import ModelManager
 
@@ -26,6 +26,8 @@ def inference_protocol_routes(gateway: Gateway) -> list[Route]:
         Route("GET", f"{MODEL_PATH}/ready", partial(_model_ready, manager)),
         Route("GET", "/v2", partial(_server_metadata, manager)),
         Route("GET", MODEL_PATH, partial(_model_metadata, manager)),
+        Route("GET", f"{MODEL_PATH}/config", partial(_config, manager)),
+        Route("GET", f"{MODEL_PATH}/stats", partial(_statistics, manager)),
         Route("POST", "/v2/repository/index", partial(_index, manager)),
         Route("POST", f"{_STORED_PATH}/load", partial(_load, manager), admin=True),
         Route("POST", f"{_STORED_PATH}/unload", partial(_unload, manager), admin=True),
@@ -49,7 +51,18 @@ async def _server_metadata(manager: ModelManager, _: Request) -> Response:
 
 
 async def _model_metadata(manager: ModelManager, request: Request) -> Response:
+    # The path of all models' statistics is also that of a model called so, which comes first.
+    if request.model == "stats" and "stats" not in manager.counters():
+        return json_response(triton.statistics(manager, ""))
     return json_response(await metadata.model_metadata(manager, request.model))
+
+
+async def _config(manager: ModelManager, request: Request) -> Response:
+    return json_response(await triton.model_config(manager, request.model))
+
+
+async def _statistics(manager: ModelManager, request: Request) -> Response:
+    return json_response(triton.statistics(manager, request.model))
 
 
 async def _index(manager: ModelManager, request: Request) -> Response:

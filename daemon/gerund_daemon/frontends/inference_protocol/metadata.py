@@ -7,12 +7,13 @@ from gerund_daemon.frontends.inference_protocol.requests import VERSION
 from gerund_daemon.models.manager import ModelManager
 
 PLATFORM = "onnx_onnxv1"
-_EXTENSIONS = ("binary_tensor_data", "model_repository")
+_EXTENSIONS = ("binary_tensor_data", "model_repository", "model_configuration", "statistics")
 
 
 def server_is_ready(manager: ModelManager) -> bool:
     """One failed model does not make the server unready."""
-    return not (manager.stopping or any(model.state == "starting" for model in manager.list()))
+    starting = manager.expects_models or any(m.state == "starting" for m in manager.list())
+    return not (starting or manager.stopping)
 
 
 def model_is_ready(manager: ModelManager, name: str) -> bool:
