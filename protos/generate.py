@@ -1,4 +1,4 @@
-"""Writes gerund/format/generated/: code for each .proto here, and ONNX's operator signatures."""
+"""Writes the `generated` folders: code for each .proto here, and ONNX's operator signatures."""
 
 import argparse
 import json
@@ -10,7 +10,9 @@ from grpc_tools import protoc
 from onnx import TensorProto, defs
 
 PROTOS = Path(__file__).resolve().parent
-GENERATED = PROTOS.parent / "gerund" / "format" / "generated"
+ROOT = PROTOS.parent
+FORMAT = ROOT / "gerund/format/generated"
+GRPC = ROOT / "daemon/gerund_daemon/frontends/grpc/generated"
 
 
 def describe_input(formal: defs.OpSchema.FormalParameter) -> dict[str, object]:
@@ -45,19 +47,25 @@ def signatures() -> str:
     return "[\n" + ",\n".join(lines) + "\n]\n"
 
 
-def generate() -> dict[str, str]:
+def package(target: Path, import_root: Path, *names: str) -> dict[Path, str]:
     with tempfile.TemporaryDirectory() as folder:
         # Protobuf's pool is shared by the process and keyed by path, so ours get a folder.
-        sources = [f"gerund/format/generated/{path.name}" for path in PROTOS.glob("*.proto")]
-        search = f"--proto_path=gerund/format/generated={PROTOS}"
+        prefix = target.relative_to(import_root)
+        sources = [f"{prefix}/{name}.proto" for name in names]
+        search = f"--proto_path={prefix}={PROTOS}"
         if protoc.main(
             ["protoc", search, f"--python_out={folder}", f"--pyi_out={folder}", *sources]
         ):
             sys.exit("protoc failed")
-        files = {path.name: path.read_text() for path in Path(folder).rglob("*.py*")}
-    return files | {
-        "__init__.py": '"""Written by protos/generate.py; do not edit."""\n',
-        "signatures.json": signatures(),
+        files = {target / path.name: path.read_text() for path in Path(folder).rglob("*.py*")}
+    return files | {target / "__init__.py": '"""Written by protos/generate.py; do not edit."""\n'}
+
+
+def generate() -> dict[Path, str]:
+    return {
+        **package(FORMAT, ROOT, "ascend_dump", "gem"),
+        FORMAT / "signatures.json": signatures(),
+        **package(GRPC, ROOT / "daemon", "inference"),
     }
 
 
@@ -66,15 +74,16 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="fail if a file is out of date")
     check = parser.parse_args().check
     wanted = generate()
-    present = {path.name: path.read_text() for path in GENERATED.glob("*.*")}
-    stale = sorted(name for name in wanted | present if wanted.get(name) != present.get(name))
+    present = {path: path.read_text() for folder in (FORMAT, GRPC) for path in folder.glob("*.*")}
+    stale = sorted(path for path in wanted | present if wanted.get(path) != present.get(path))
     if check and stale:
-        sys.exit(f"out of date: {', '.join(stale)}; run python protos/generate.py")
-    for name in stale:
-        if name in wanted:
-            (GENERATED / name).write_text(wanted[name])
+        names = ", ".join(path.name for path in stale)
+        sys.exit(f"out of date: {names}; run python protos/generate.py")
+    for path in stale:
+        if path in wanted:
+            path.write_text(wanted[path])
         else:
-            (GENERATED / name).unlink()
+            path.unlink()
 
 
 if __name__ == "__main__":

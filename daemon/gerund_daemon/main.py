@@ -4,9 +4,12 @@ import argparse
 import os
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import trio
 
@@ -22,8 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        settings = read_settings(flags)
-        with stderr_never_waiting():
+        with _apart_from_others(flags) as flags, stderr_never_waiting():
+            settings = read_settings(flags)
             configure_logging(settings.log)
             trio.run(serve, flags, settings)
     except* GerundError as group:
@@ -36,6 +39,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.exit(1)
 
 
+@contextmanager
+def _apart_from_others(flags: Flags) -> Iterator[Flags]:
+    """`gectl serve` shares no state with the user's lasting daemon, and may run beside it."""
+    if not flags.loader:
+        yield flags
+        return
+    with TemporaryDirectory(prefix="gerund-serve-", ignore_cleanup_errors=True) as folder:
+        yield replace(
+            flags,
+            state_dir=flags.state_dir or Path(folder, "state"),
+            spare_socket=None if flags.socket else Path(folder, "gerund.sock"),
+        )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gerundd", description="Serve ONNX models.")
     add = parser.add_argument
@@ -43,5 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--state-dir", type=Path, metavar="DIR", help="where models and reports are stored")
     add("--config", type=Path, metavar="FILE", help="a TOML file of settings")
     add("--http", metavar="HOST:PORT", help="also serve the Open Inference Protocol and metrics")
+    add("--grpc", metavar="HOST:PORT", help="also serve that protocol over gRPC")
+    add("--loader", nargs=argparse.REMAINDER, default=(), help=argparse.SUPPRESS)
     add("--version", action="version", version=f"gerundd {version('gerund')}")
     return parser

@@ -4,11 +4,13 @@ import signal
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 import structlog
 import trio
 
-from gerund.errors import GerundError
+from gerund.errors import Code, GerundError
 from gerund_daemon.dumps.server import DumpServer
 from gerund_daemon.frontends.socket.dump_operations import dump_operations
 from gerund_daemon.frontends.socket.listener import listening
@@ -18,8 +20,11 @@ from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.models.store import Store
 from gerund_daemon.system import systemd
+from gerund_daemon.system.loader import run_loader
 from gerund_daemon.system.logs import configure_logging
 from gerund_daemon.system.settings import Flags, Settings, read_settings
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 log = structlog.get_logger()
 
@@ -27,13 +32,16 @@ log = structlog.get_logger()
 async def serve(flags: Flags, settings: Settings) -> None:
     store = Store(settings.state_dir)
     with (
-        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+        trio.open_signal_receiver(*_SIGNALS) as signals,
         # First, so that a client started beside the daemon waits in the backlog.
-        listening(settings.socket, settings.socket_mode) as listener,
+        listening(settings.socket, settings.socket_mode, flags.spare_socket) as listener,
         store.opened() as records,
     ):
+        # `gectl serve` holds them back while Python starts.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         async with trio.open_nursery() as nursery:
             manager = ModelManager(settings, store, nursery)
+            manager.expects_models = bool(flags.loader)
             gateway = Gateway(manager)
             dumps = DumpServer(manager)
             manager.observers.append(dumps)
@@ -41,14 +49,16 @@ async def serve(flags: Flags, settings: Settings) -> None:
             operations = model_operations(manager) | dump_operations(dumps)
             if settings.http.address:
                 await nursery.start(import_module("gerund_daemon.frontends.http").serve, gateway)
+            if settings.grpc.address:
+                await nursery.start(_grpc_front().serve, gateway)
             manager.restore(records)
             server = Server(listener, gateway, operations)
             nursery.start_soon(server.serve)
             nursery.start_soon(systemd.feed_watchdog)
-            log.info("ready", socket=listener.getsockname(), state_dir=store.root)
-            systemd.notify("READY=1")
-
-            await _reload_until_stopped(signals, flags, manager)
+            async with trio.open_nursery() as starting:
+                starting.start_soon(_become_ready, flags, manager, listener.getsockname())
+                await _reload_until_stopped(signals, flags, manager)
+                starting.cancel_scope.cancel()
             log.info("stopping")
             systemd.notify("STOPPING=1")
             # Only systemd's socket outlives us, so only there is waiting of use to newcomers.
@@ -58,6 +68,20 @@ async def serve(flags: Flags, settings: Settings) -> None:
             await gateway.drain()
             nursery.cancel_scope.cancel()
     log.info("stopped")
+
+
+def _grpc_front() -> ModuleType:
+    if find_spec("h2") is None:
+        raise GerundError(Code.UNSUPPORTED, "gRPC needs its extra: pip install 'gerund[grpc]'")
+    return import_module("gerund_daemon.frontends.grpc.server")
+
+
+async def _become_ready(flags: Flags, manager: ModelManager, socket_path: str) -> None:
+    if flags.loader:
+        await run_loader(flags.loader, socket_path)
+        manager.expects_models = False
+    log.info("ready", socket=socket_path, state_dir=manager.store.root)
+    systemd.notify("READY=1")
 
 
 async def _reload_until_stopped(
@@ -81,6 +105,7 @@ def _apply(new: Settings, manager: ModelManager) -> None:
         state_dir=old.state_dir,
         spare_worker=old.spare_worker,
         http=replace(new.http, address=old.http.address),
+        grpc=old.grpc,
     )
     manager.reconfigure(applied)
     configure_logging(applied.log)

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 SYSTEM_SOCKET = Path("/run/gerund/gerund.sock")
+# The variable in which a daemon tells its loader where it listens.
+LOADER_SOCKET = "GERUND_LOADER_SOCKET"
 
 
 def user_socket() -> Path:

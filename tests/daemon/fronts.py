@@ -5,14 +5,18 @@ A front is a class like `SocketRequest`; those in FRONTS go through test_front_f
 
 import http.client
 import json
+import re
 import socket
 
 import numpy as np
+from tritonclient.grpc import service_pb2
 
 from gerund.errors import GerundError
 from gerund.wire.codec import Encoder
 from gerund.wire.messages import result_of
 from gerund.wire.tensors import pack, unpack
+from tests.daemon.grpc_by_hand import HandMade, framed
+from tests.daemon.harness import PATIENCE, wait_until
 from tests.daemon.support import Raw
 from tests.http.http_daemon import HttpDaemon
 
@@ -21,6 +25,20 @@ DATATYPES = {"float32": "FP32", "int64": "INT64"}
 
 class FrontsDaemon(HttpDaemon):
     """A daemon that serves every front."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.command += ["--grpc", "127.0.0.1:0"]
+
+    @property
+    def grpc_address(self):
+        ports = wait_until(lambda: re.findall(r"event=grpc_ready .*port=(\d+)", self.log()))
+        return f"127.0.0.1:{ports[-1]}"
+
+    def connect_grpc(self):
+        sock = socket.create_connection(self.grpc_address.split(":"), PATIENCE)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
 
 
 class SocketRequest:
@@ -89,4 +107,34 @@ def http_request(model, inputs, timeout=None, *, binary_answer=True):
     return head.encode() + body
 
 
-FRONTS = {"socket": SocketRequest, "http": HttpRequest, "http-json": HttpJsonRequest}
+class GrpcRequest:
+    def __init__(self, daemon, model, inputs, timeout=None, half=False):
+        self._connection = HandMade(daemon.connect_grpc())
+        body = framed(grpc_request(model, inputs).SerializeToString())
+        headers = {"grpc-timeout": f"{int(timeout * 1000)}m"} if timeout else {}
+        body = body[: len(body) // 2] if half else body
+        self._connection.start("ModelInfer", body, headers, end=not half)
+
+    def outputs(self):
+        answer = service_pb2.ModelInferResponse.FromString(self._connection.answer())
+        return {answer.outputs[0].name: np.frombuffer(answer.raw_output_contents[0], np.float32)}
+
+    def close(self):
+        self._connection.socket.close()
+
+
+def grpc_request(model, inputs):
+    tensors = [
+        {"name": name, "datatype": DATATYPES[array.dtype.name], "shape": array.shape}
+        for name, array in inputs.items()
+    ]
+    raw = [array.tobytes() for array in inputs.values()]
+    return service_pb2.ModelInferRequest(model_name=model, inputs=tensors, raw_input_contents=raw)
+
+
+FRONTS = {
+    "socket": SocketRequest,
+    "http": HttpRequest,
+    "http-json": HttpJsonRequest,
+    "grpc": GrpcRequest,
+}

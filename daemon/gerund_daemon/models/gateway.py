@@ -6,7 +6,7 @@ counters and draining all happen from here down, alike for every front.
 
 import itertools
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import trio
@@ -67,6 +67,7 @@ class Gateway:
         outputs: Sequence[str] | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        on_queued: Callable[[], None] | None = None,
     ) -> Outputs:
         """Afterwards the claim holds the outputs. Cancelling the caller cancels the request."""
         descriptions, buffers = pack(inputs)
@@ -79,6 +80,8 @@ class Gateway:
             request["request_id"] = request_id
         job, answer = self._start(model, request, buffers, claim)
         try:
+            if on_queued:
+                on_queued()
             result, payload = await answer.result()
         finally:
             job.cancel()

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,11 @@ class Flags:
     state_dir: Path | None = None
     config: Path | None = None
     http: str | None = None
+    grpc: str | None = None
+    # For `gectl serve`: the command that loads the models, and where to listen if another
+    # daemon has the usual socket.
+    loader: Sequence[str] = ()
+    spare_socket: Path | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +68,13 @@ class Http:
 
 
 @dataclass(frozen=True, slots=True)
+class Grpc:
+    """Its tokens are HTTP's."""
+
+    address: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Log:
     level: str = "info"
     format: str = "text"
@@ -77,6 +89,7 @@ class Settings:
     limits: Limits
     access: Access
     http: Http
+    grpc: Grpc
     log: Log
 
 
@@ -89,24 +102,28 @@ def read_settings(flags: Flags) -> Settings:
     try:
         return _settings(flags, tomllib.loads(path.read_text("utf-8-sig")) if path else {})
     except (OSError, ValueError, GerundError) as error:
-        raise GerundError(Code.INVALID_ARGUMENT, f"bad settings in {path}: {error}") from None
+        message = f"bad settings in {path}: {error}" if path else str(error)
+        raise GerundError(Code.INVALID_ARGUMENT, message) from None
 
 
 def _settings(flags: Flags, file: Fields) -> Settings:
     _check_keys(file, [setting.name for setting in fields(Settings)], "")
     socket = optional(file, "socket", str) or os.environ.get("GERUND_SOCKET") or user_socket()
     state_dir = optional(file, "state_dir", str) or _folder("STATE", ".local/state", "STATE")
+    if not (state_dir := flags.state_dir or state_dir):
+        raise ValueError("this user has no home folder, so name a state folder with --state-dir")
     mode = optional(file, "socket_mode", int)
     if mode is not None and mode & ~0o666:
         raise ValueError("socket_mode must be octal permissions, such as 0o660")
     return Settings(
         socket=(flags.socket or Path(socket)),
         socket_mode=mode or 0o600,
-        state_dir=(flags.state_dir or Path(state_dir)).absolute(),
+        state_dir=Path(state_dir).absolute(),
         spare_worker=optional(file, "spare_worker", bool) is not False,
         limits=_limits(_table(file, "limits", [limit.name for limit in fields(Limits)])),
         access=_access(_table(file, "access", ["infer", "admin"])),
         http=_http(flags, _table(file, "http", ["address", "token_file", "infer_token_file"])),
+        grpc=Grpc(flags.grpc or optional(_table(file, "grpc", ["address"]), "address", str)),
         log=_log(_table(file, "log", ["level", "format"])),
     )
 
@@ -169,11 +186,16 @@ def _check_keys(table: Fields, known: Collection[str], prefix: str) -> None:
 
 
 def _default_config() -> Path | None:
-    path = _folder("CONFIGURATION", ".config", "CONFIG") / "gerund.toml"
-    return path if os.path.exists(path) else None  # noqa: PTH110 (False if unreadable too)
+    folder = _folder("CONFIGURATION", ".config", "CONFIG")
+    path = folder and folder / "gerund.toml"
+    return path if path and os.path.exists(path) else None  # noqa: PTH110 (False if unreadable too)
 
 
-def _folder(systemd_kind: str, under_home: str, xdg_kind: str) -> Path:
+def _folder(systemd_kind: str, under_home: str, xdg_kind: str) -> Path | None:
+    """None for a user with no home, as in many containers."""
     if given := os.environ.get(f"{systemd_kind}_DIRECTORY"):
         return Path(given.split(":")[0])
-    return Path(os.environ.get(f"XDG_{xdg_kind}_HOME") or Path.home() / under_home, "gerund")
+    try:
+        return Path(os.environ.get(f"XDG_{xdg_kind}_HOME") or Path.home() / under_home, "gerund")
+    except RuntimeError:
+        return None

@@ -15,7 +15,8 @@ _LONGEST_PATH = 107
 
 
 @contextmanager
-def listening(path: Path, mode: int) -> Iterator[socket.socket]:
+def listening(path: Path, mode: int, spare: Path | None) -> Iterator[socket.socket]:
+    """On `spare`, if there is one and another process has `path`."""
     with ExitStack() as stack:
         if sock := activated_socket():
             stack.enter_context(sock)
@@ -24,6 +25,11 @@ def listening(path: Path, mode: int) -> Iterator[socket.socket]:
                 sock = _bind(path, mode, stack)
             except OSError as error:
                 raise GerundError(Code.UNAVAILABLE, f"cannot listen on {path}: {error}") from None
+            except GerundError:
+                if spare is None:
+                    raise
+                stack.close()
+                sock = stack.enter_context(listening(spare, mode, None))
         sock.setblocking(False)
         yield sock
 
