@@ -34,7 +34,8 @@ class App:
     `--json` only `data` reaches standard output, so a command can call both kinds of method.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[str] = ()) -> None:
+        self.arguments = arguments
         self.json = False
         self.socket: str | None = None
 

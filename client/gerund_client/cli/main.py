@@ -19,6 +19,7 @@ from gerund_client.cli.text import printable, to_json
 # help and completion import none of them.
 COMMANDS = MappingProxyType(
     {
+        "serve": "Run a daemon in the foreground with these models loaded.",
         "compile": "Compile an ONNX model to a .gem file.",
         "inspect": "Show a model's inputs, outputs, operators and plan.",
         "load": "Load a model into the daemon, or swap one in place.",
@@ -76,7 +77,7 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
-    app = App()
+    app = App(arguments)
     try:
         status = gectl.main(arguments, "gectl", standalone_mode=False, obj=app)
         sys.stdout.flush()
