@@ -75,7 +75,8 @@ needs `onnx.reference`.
 
 {total} of the node tests in `onnx.backend.test` have only numeric tensors as inputs and outputs.
 They are judged by ONNX's own comparison and tolerances. `make test` runs all of them on `emulator`
-and one for each native operator on `cpu`; `make test-models` runs all of them on `cpu`.
+and on `cpu`. To save time, it turns LLVM's optimiser on only for one case of each native operator;
+`make test-models` runs all of them with it. A case that differs is held to the bound in its row.
 
 | Device | Pass | Pass without `onnx.reference` |
 |---|---|---|
@@ -117,7 +118,7 @@ def _counts(device):
 def _exception(excuse):
     count = sum(excuse.covers(name, excuse.devices[0]) for name in CASES)
     where = f" on `{excuse.devices[0]}`" if len(excuse.devices) == 1 else ""
-    outcome = "refused" if excuse.refused else "differs"
+    outcome = "differs" if excuse.instead else "refused"
     return f"`{excuse.pattern.replace('.*', '*')}`", count, outcome + where, excuse.reason
 
 

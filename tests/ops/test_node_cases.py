@@ -1,4 +1,4 @@
-"""onnx's node tests. Only the cases that are listed as needing it may use `onnx.reference`."""
+"""onnx's node tests in other forms, and their exceptions. The files beside this run them all."""
 
 import pytest
 
@@ -6,19 +6,7 @@ from gerund.drivers.cpu.families import NATIVE_OP_TYPES
 from gerund.errors import GerundError
 from tests.ops.known_exceptions import EXCUSES, find_excuse, needs_reference
 from tests.ops.node_cases import CASES, run_case, with_constant_operands
-
-
-def check(name, case, device):
-    excuse = find_excuse(name, device)
-    if excuse is None:
-        run_case(case, device, reference=needs_reference(name))
-    elif excuse.refused:
-        with pytest.raises(GerundError) as refusal:
-            run_case(case, device)
-        assert refusal.value.code == "unsupported"
-    else:
-        with pytest.raises(AssertionError, match="Not equal to tolerance"):
-            run_case(case, device)
+from tests.ops.node_checks import check, names_from
 
 
 def native_sample():
@@ -31,11 +19,6 @@ def native_sample():
     return sorted(sample.values())
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_on_the_emulator(name):
-    check(name, CASES[name], "emulator")
-
-
 @pytest.mark.parametrize("name", native_sample())
 def test_sample_on_the_cpu(name):
     check(name, with_constant_operands(CASES[name]), "cpu")
@@ -43,7 +26,7 @@ def test_sample_on_the_cpu(name):
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", CASES)
-def test_on_the_cpu(name):
+def test_on_the_cpu_with_the_optimiser(name):
     check(name, CASES[name], "cpu")
 
 
@@ -64,3 +47,16 @@ def test_exceptions_are_few_and_none_is_stale(device):
     assert len(excused) <= 0.03 * len(CASES)
     expected = {excuse for excuse in EXCUSES if device in excuse.devices}
     assert {find_excuse(name, device) for name in excused} == expected
+
+
+def test_cases_that_are_listed_as_differing_still_differ():
+    for name, case in CASES.items():
+        excuse = find_excuse(name, "emulator")
+        # A random draw may happen to be the expected one.
+        if excuse and excuse.instead and not name.startswith("bernoulli"):
+            with pytest.raises(AssertionError, match="Not equal to tolerance"):
+                run_case(case, "emulator")
+
+
+def test_every_name_starts_with_a_letter_so_that_some_file_runs_it():
+    assert names_from("a", "z") == list(CASES)

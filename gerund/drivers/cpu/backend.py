@@ -27,8 +27,9 @@ class Backend:
         # along all that build on it.
         optional = ("avx", "avx2", "fma", "f16c", "avx512f") if machine.is_x86 else ("sve",)
         features += [f"-{name}" for name in optional if not machine.has(name)]
+        level = 3 if machine.optimised else 0
         return llvm.Target.from_triple(machine.triple).create_target_machine(
-            machine.cpu, ",".join(features), opt=3, reloc="pic", codemodel="small"
+            machine.cpu, ",".join(features), opt=level, reloc="pic", codemodel="small"
         )
 
     def object_code(self, source: str, symbol: str = "entry") -> bytes:
@@ -38,7 +39,9 @@ class Backend:
         return str(self._emit(source, "entry", "emit_assembly"))
 
     def _emit(self, source: str, symbol: str, method: str) -> Any:
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options = llvm.create_pipeline_tuning_options(
+            speed_level=2 if self._machine.optimised else 0
+        )
         # Kernels come vectorised and unrolled; doing it again only costs compile time.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False

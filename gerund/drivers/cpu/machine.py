@@ -25,6 +25,9 @@ class Machine:
     # float32 elements in a vector register, and the number of such registers.
     lanes: int
     registers: int
+    # Without LLVM's optimiser, slow code compiles several times sooner. That suits tests that run
+    # hundreds of kernels once each.
+    optimised: bool = True
 
     @staticmethod
     def host() -> Machine:
