@@ -1,86 +1,122 @@
 """Work whose shapes change with every call: new lengths, decoding and speech."""
 
-import itertools
+import random
 import statistics
+import tempfile
 import time
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks.engines import Infer, Inputs, Remote, alternate, onnxruntime_engine, served
+from benchmarks.footprint import resident_bytes
 from benchmarks.models import model_path, sample_inputs
 from benchmarks.models.inputs import PAST_NAMES
+from benchmarks.models.sentences import spoken_sentences
 from benchmarks.setting import Setting
+from tests.runtime.support import DECODER, floats, parse
 
-TOKENS = 128
+TOKENS = 200
 FIRST_TOKEN = 464  # "The"
+LENGTHS = range(8, 128, 3)
+# Each round loads both engines anew.
+MOST_ROUNDS = 5
 
 
 def new_shapes(setting: Setting) -> Iterator[str]:
-    with served(setting.daemon, model_path("minilm"), threads=setting.threads) as gerund:
-        extra = []
-        for length in range(5, 129, 3):
-            inputs = sample_inputs("minilm", 1, length)
-            first, *later = (gerund.call(_seconds, [inputs]) for _ in range(4))
-            extra.append((first - min(later)) * 1e3)
+    path, lengths = model_path("minilm"), random.Random(0).sample(LENGTHS, len(LENGTHS))
+    requests = [sample_inputs("minilm", 1, length) for length in lengths]
+    comparison = _compare_when_new(setting, path, lambda engine, _: engine.call(_seconds, requests))
+    yield f"MiniLM, {len(lengths)} lengths that never repeat: {comparison}."
+    with served(setting.daemon, path, threads=setting.threads) as gerund:
+        low, extra, high = statistics.quantiles(gerund.call(_extra_seconds, 300), n=4)
     yield (
-        f"A MiniLM shape not seen before adds {statistics.median(extra):.1f} ms "
-        f"(median of {len(extra)}; at most {max(extra):.1f} ms)."
+        f"MiniLM takes {extra * 1e6:.0f} µs longer for a new length than for the same again "
+        f"(quartiles {low * 1e6:.0f} and {high * 1e6:.0f} µs)."
     )
+    with setting.daemon.client() as client:
+        client.load(path, name="model", threads=setting.threads)
+        ratios = []
+        for shape in [(b, length) for b in (1, 2, 8) for length in (*lengths[:10], 2, 300, 512)]:
+            inputs = sample_inputs("minilm", *shape)
+            client.infer("model", inputs)
+            used, own = (
+                client.inspect("model", plan=True, shapes=shapes)["plan"]["segments"][0]
+                for shapes in (None, dict.fromkeys(inputs, shape))
+            )
+            ratios.append(used["arena_bytes"] / own["arena_bytes"])
+        plans = client.inspect("model")["runtime"]["plan_cache"]["plans"]
+        client.unload("model")
+    yield (
+        f"Over {len(ratios)} shapes and {plans} plans, its arena is at most {max(ratios):.2f}× "
+        "that of a plan for the one shape."
+    )
+    yield _memory_over_shapes(setting)
 
 
 def decoding(setting: Setting) -> Iterator[str]:
-    path = model_path("distilgpt2-past")
     tokens: set[tuple[int, ...]] = set()
 
-    def block(engine: Remote, keeps: bool) -> float:
-        seconds, generated = engine.call(_generate, keeps)
+    def block(engine: Remote, is_ours: bool) -> float:
+        seconds, generated = engine.call(_generate, is_ours)
         tokens.add(generated)
         return seconds
 
-    def on_a_fresh_worker() -> float:
-        with served(setting.daemon, path, "fresh", threads=setting.threads) as fresh:
-            return block(fresh, True)
-
-    with (
-        served(setting.daemon, path, threads=setting.threads) as gerund,
-        Remote(onnxruntime_engine, path, setting.threads) as onnxruntime,
-    ):
-        block(gerund, True), block(onnxruntime, False)
-        blocks = {
-            "first": on_a_fresh_worker,
-            "later": partial(block, gerund, True),
-            "peer": partial(block, onnxruntime, False),
-        }
-        first, later, peer = alternate(blocks, 3).values()
+    comparison = _compare_when_new(setting, model_path("distilgpt2-past"), block)
     yield (
-        f"DistilGPT2, {TOKENS} tokens from an empty past: ONNX Runtime {peer:.2f} s; Gerund "
-        f"{first:.2f} s ({first / peer:.2f}× its time) while it plans each length, then "
-        f"{later:.2f} s ({later / peer:.2f}×). "
+        f"DistilGPT2, {TOKENS} tokens from an empty past: {comparison}. "
         f"The tokens {'agree' if len(tokens) == 1 else 'DIFFER'}."
     )
 
 
 def speech(setting: Setting) -> Iterator[str]:
-    path = model_path("piper")
-    with (
-        served(setting.daemon, path, threads=setting.threads) as gerund,
-        Remote(onnxruntime_engine, path, setting.threads) as onnxruntime,
-    ):
+    path, requests = model_path("piper"), spoken_sentences()
+    comparison = _compare_when_new(setting, path, lambda engine, _: engine.call(_seconds, requests))
+    yield f"Piper, {len(requests)} unseen sentences: {comparison}."
 
-        def block(engine: Remote, turns: Iterator[int]) -> float:
-            turn = next(turns)
-            lengths = (40 + turn, 80 + turn, 120 + turn)
-            return engine.call(_seconds, [sample_inputs("piper", 1, n, seed=n) for n in lengths])
 
-        engines = {"gerund": gerund, "onnxruntime": onnxruntime}
-        blocks = {key: partial(block, engine, itertools.count()) for key, engine in engines.items()}
-        ours, peer = alternate(blocks, setting.rounds).values()
-    yield (
-        f"Piper, unseen sequences of about 40, 80 and 120 phonemes: Gerund {ours * 1e3:.0f} ms, "
-        f"ONNX Runtime {peer * 1e3:.0f} ms ({ours / peer:.2f}× its time)."
-    )
+def _compare_when_new(setting: Setting, path: Path, block: Callable[[Remote, bool], float]) -> str:
+    """Time `block` on a new worker and on a new session, whose first requests count too."""
+
+    def ours() -> float:
+        with served(setting.daemon, path, threads=setting.threads) as engine:
+            return block(engine, True)
+
+    def peer() -> float:
+        with Remote(onnxruntime_engine, path, setting.threads) as engine:
+            return block(engine, False)
+
+    mine, theirs = alternate(
+        {"ours": ours, "peer": peer}, min(setting.rounds, MOST_ROUNDS)
+    ).values()
+    return f"Gerund {mine:.3f} s, ONNX Runtime {theirs:.3f} s, {theirs / mine:.2f}× as fast"
+
+
+def _extra_seconds(infer: Infer, pairs: int) -> list[float]:
+    """Lengths are short, so that noise hides little. A plan remembers only the latest one."""
+    extra = []
+    for length in (4 + turn % 9 for turn in range(pairs)):
+        request = [sample_inputs("minilm", 1, length)]
+        extra.append(_seconds(infer, request) - _seconds(infer, request))
+    return extra
+
+
+def _memory_over_shapes(setting: Setting) -> str:
+    """On one small layer of a decoder, since so many shapes of a real model take half an hour."""
+    resident: list[str] = []
+    with tempfile.TemporaryDirectory() as folder, setting.daemon.client() as client:
+        onnx.save(parse(DECODER), path := Path(folder, "layer.onnx"))
+        worker = client.load(path, name="model", threads=setting.threads).worker_pid
+        # The largest comes first, so that the arena has its full size from the start.
+        for past in range(100, 0, -1):
+            for new in range(100, 0, -1):
+                client.infer("model", {"x": floats(1, new, 16), "past": floats(1, past, 16)})
+            if past % 25 == 1:
+                resident.append(f"{resident_bytes(worker) / 1e6:.1f}")
+        client.unload("model")
+    return f"A worker holds {', '.join(resident)} MB after each quarter of 10,000 shapes."
 
 
 def _seconds(infer: Infer, requests: list[Inputs]) -> float:

@@ -13,7 +13,6 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import reduce
 from typing import Any, cast
 
 # The interpreter gives up on results of this size, well before an int64 would wrap.
@@ -121,17 +120,21 @@ class SizeProgram:
 
 
 def _binary(op: Op, *, flipped: bool = False, neutral: int | None = None) -> Any:
+    has_zero, is_trivial_on_itself = op is Op.MULTIPLY, op in (Op.SUBTRACT, *_COMPARISONS)
+
     def method(self: Traced, other: Any) -> Any:
+        program = self.program
         if type(other) is int:
             if other == neutral:
-                return self if self.program.is_recording else current(self)
-            if op is Op.MULTIPLY and not other:
+                return self if program.is_recording else current(self)
+            if has_zero and not other:
                 return 0
-        elif other is self and op in (Op.SUBTRACT, *_COMPARISONS):
-            return _FUNCTIONS[op](0, 0)
+        elif type(other) is Traced:
+            if is_trivial_on_itself and other is self:
+                return _FUNCTIONS[op](0, 0)
         elif other is None or isinstance(other, str | tuple | list):
             return NotImplemented
-        return self.program.apply(op, *((other, self) if flipped else (self, other)))
+        return program.apply(op, other, self) if flipped else program.apply(op, self, other)
 
     return method
 
@@ -250,14 +253,18 @@ def _extreme(op: Op, a: Any, b: Any) -> Any:
     return traced.program.apply(op, a, b)
 
 
-def least(*numbers: int) -> int:
+def least(first: int, *others: int) -> int:
     """`min` without a guard."""
-    return reduce(lambda a, b: cast(int, _extreme(Op.LEAST, a, b)), numbers)
+    for other in others:
+        first = _extreme(Op.LEAST, first, other)
+    return first
 
 
-def most(*numbers: int) -> int:
+def most(first: int, *others: int) -> int:
     """`max` without a guard."""
-    return reduce(lambda a, b: cast(int, _extreme(Op.MOST, a, b)), numbers)
+    for other in others:
+        first = _extreme(Op.MOST, first, other)
+    return first
 
 
 def pick(condition: bool, if_true: int, if_false: int) -> int:
