@@ -11,8 +11,12 @@ from onnx.backend import base
 
 from gerund.compiler import compile_model
 from gerund.errors import Code, GerundError
+from gerund.graph import Array, DType
+from gerund.graph.containers import holding, item_dtype, items_of, kind_of
+from gerund.graph.dtypes import dtype_name
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.session import Session
+from gerund.wire.strings import as_strings, holds_text
 
 _DEVICES = ("cpu", "emulator")
 _GRAPH = "model"
@@ -24,10 +28,13 @@ class PreparedModel(base.BackendRep):
     def __init__(
         self, model: onnx.ModelProto, device: str, optimisation: int, reference: bool
     ) -> None:
-        compiled = compile_model(model, optimisation=optimisation, reference=reference)
+        compiled = compile_model(
+            model, optimisation=optimisation, reference=reference, containers=True
+        )
         constants = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [info.name for info in model.graph.input if info.name not in constants]
         self._outputs = [info.name for info in model.graph.output]
+        self._dtypes = {value.name: value.dtype for value in compiled.source.inputs}
         self._session = Session(device)
         self.close = weakref.finalize(self, self._session.close)
         self._session.add_graph(_GRAPH, compiled)
@@ -36,7 +43,8 @@ class PreparedModel(base.BackendRep):
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs go by name, or by position among those that have no initializer.
 
-        The outputs can be indexed by position or by name.
+        The outputs can be indexed by position or by name. A sequence is a list, and an empty
+        optional is None.
         """
         if not isinstance(inputs, Mapping):
             arrays = [inputs] if isinstance(inputs, np.ndarray) else inputs
@@ -44,9 +52,31 @@ class PreparedModel(base.BackendRep):
                 message = f"got {len(arrays)} inputs, but the model takes {self._inputs}"
                 raise GerundError(Code.INVALID_ARGUMENT, message)
             inputs = dict(zip(self._inputs, arrays, strict=True))
-        results = self._session.run_graph(_GRAPH, {n: np.asarray(x) for n, x in inputs.items()})
+        given = {name: _as_array(x, self._dtypes.get(name)) for name, x in inputs.items()}
+        results = self._session.run_graph(_GRAPH, given)
         named: Callable[..., tuple[Any, ...]] = base.namedtupledict("Outputs", self._outputs)
-        return named(*(results[name] for name in self._outputs))
+        return named(*(_as_result(results[name]) for name in self._outputs))
+
+
+def _as_array(given: Any, dtype: DType | None) -> Array:
+    if dtype is None or not kind_of(dtype):
+        return as_strings("an input", given) if holds_text(given) else np.asarray(given)
+    if kind_of(dtype) == "optional":
+        given = [] if given is None else [given]
+    items = [_as_array(item, item_dtype(dtype)) for item in given]
+    for item in items:
+        if item.dtype != item_dtype(dtype):
+            message = f"a {dtype_name(dtype)} cannot hold {dtype_name(item.dtype)}"
+            raise GerundError(Code.INVALID_ARGUMENT, message)
+    return holding(dtype, items)
+
+
+def _as_result(array: Array) -> Any:
+    if not kind_of(array.dtype):
+        return array
+    # Copies, since an item may be an input or a weight.
+    items = [_as_result(item.copy()) for item in items_of(array)]
+    return items if kind_of(array.dtype) == "sequence" else next(iter(items), None)
 
 
 def supports_device(device: str) -> bool:

@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from gerund.compiler import contrib, onnx_file, schemas, support
+from gerund.compiler import contrib, old_forms, onnx_file, schemas, support
 from gerund.compiler.scope import Scope
-from gerund.compiler.tensors import TensorReader, declared_shape, named_dtype, require_tensor
+from gerund.compiler.tensors import TensorReader, declared_dtype, declared_shape
 from gerund.errors import Code, GerundError
 from gerund.format import validation
 from gerund.format.signatures import find_signature
 from gerund.format.validation import DEEPEST_NESTING, blaming, refuse_if
 from gerund.graph import Array, Graph, Node, Symbol, Value
+from gerund.graph.containers import container_of, is_container
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64, STRING
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import infer_node
@@ -34,13 +35,11 @@ def import_model(model: onnx.ModelProto, folder: Path | None, *, reference: bool
     importer = Importer(onnx_file.all_names(model.graph), model.functions, folder, reference)
     scope = Scope(Graph(model.graph.name or "graph"), opsets)
     importer.check_operators(model.graph.node, opsets)
-    for info in model.graph.input:
-        require_tensor(f"value {info.name!r}", info.type)
     initializers = importer.initializers(model.graph)
     for info in model.graph.input:
         if info.name in initializers and model.ir_version < 4:
             continue
-        dtype = named_dtype(f"input {info.name!r}", info.type.tensor_type.elem_type)
+        dtype = declared_dtype(f"input {info.name!r}", info.type)
         value = Value(info.name, dtype, declared_shape(info.type))
         scope.define(info.name, scope.graph.add_input(value))
         if info.name in initializers:
@@ -58,6 +57,26 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
             message = f"the model uses opset {version}; the newest supported is {newest}"
             raise GerundError(Code.UNSUPPORTED, message)
     return opsets
+
+
+def _carry_as_optionals(loop: Node, names: Graph) -> list[Node]:
+    """A body may take an optional and return its content, but a carried value has one type.
+
+    So the body wraps its result. Returns the nodes that unwrap the loop's outputs again.
+    """
+    body: Graph = loop.attrs["body"]
+    carried = body.inputs[2 : len(body.inputs) - loop.attrs["captures"]]
+    openers = []
+    for index, (name, new) in enumerate(list(body.outputs.items())[1 : 1 + len(carried)]):
+        if new.dtype is None or carried[index].dtype != container_of("optional", new.dtype):
+            continue
+        wrapped = Value(names.fresh_name(f"{new.name}/optional"))
+        body.add(Node("Optional", wrapped.name, [new], [wrapped]))
+        body.set_output(name, wrapped)
+        if index < len(loop.outputs) and (result := loop.outputs[index]):
+            last = loop.outputs[index] = Value(names.fresh_name(f"{result.name}/optional"))
+            openers.append(Node("OptionalGetElement", last.name, [last], [result]))
+    return openers
 
 
 class Importer:
@@ -139,6 +158,10 @@ class Importer:
             kinds = {a.name: a.AttributeType.Name(a.type).lower() for a in proto.attribute}
             refuse_if(what, signature.misfit(inputs, len(proto.output), kinds))
             refuse_if(what, signature.type_misfit(inputs))
+        with blaming(what):
+            function = None if domain else old_forms.upgraded(proto, opset, inputs)
+        if function:
+            return self._inline(scope, name, proto, inputs, function)
         built_in = support.is_built_in(proto.op_type, domain)
         if built_in and proto.op_type == "Constant":
             array = self._constant(what, proto)
@@ -162,7 +185,9 @@ class Importer:
             if schema and not built_in:
                 schemas.type_outputs(node, proto, schema)
             refuse_if(node, validation.structure_misfit(node) if node.subgraphs else None)
-            infer_node(scope.graph.add(node), scope.contents)
+            openers = _carry_as_optionals(node, self._names) if node.op_type == "Loop" else []
+            for added in (node, *openers):
+                infer_node(scope.graph.add(added), scope.contents)
             refuse_if(node, validation.type_misfit(node) if node.subgraphs else None)
         for output_name, output in zip(proto.output, outputs, strict=True):
             if output:
@@ -175,6 +200,11 @@ class Importer:
             if attribute.type == onnx.AttributeProto.GRAPH and is_control_flow(node):
                 inner_scopes.append(self._subgraph(scope, node, proto, attribute.g))
                 node.attrs[attribute.name] = inner_scopes[-1].graph
+            elif attribute.type == onnx.AttributeProto.TYPE_PROTO and node.op_type == "Optional":
+                item = attribute.tp.sequence_type.elem_type
+                node.attrs["of_sequence"] = int(attribute.tp.HasField("sequence_type"))
+                tensor = (item if node.attrs["of_sequence"] else attribute.tp).tensor_type
+                node.attrs["element_type"] = tensor.elem_type
             else:
                 node.attrs[attribute.name] = self._tensors.attribute(attribute)
         pack_lists(node)
@@ -193,8 +223,6 @@ class Importer:
     def _subgraph(
         self, scope: Scope, node: Node, caller: onnx.NodeProto, proto: onnx.GraphProto
     ) -> Scope:
-        if node.op_type == "Scan" and node.opset < 9:
-            raise GerundError(Code.UNSUPPORTED, f"{node}: Scan needs opset 9 or newer")
         inner = scope.nested(proto.name or node.name)
         constants = self.initializers(proto)
         declared = [info for info in proto.input if info.name not in constants]
@@ -203,7 +231,6 @@ class Importer:
             raise ValueError(f"its subgraph has {len(declared)} inputs and needs {wanted}")
         scanned = next((a.i for a in caller.attribute if a.name == "num_scan_inputs"), 0)
         for position, info in enumerate(declared):
-            require_tensor(f"value {info.name!r}", info.type)
             value = Value(self._value_name(inner, info.name))
             if node.op_type == "Loop" and position < 2:
                 value.dtype = (INT64, BOOL)[position]
@@ -211,7 +238,7 @@ class Importer:
             else:
                 outer = node.input(position)
                 value.dtype = outer.dtype
-                if outer.rank is not None:
+                if outer.rank is not None and not is_container(outer):
                     rank = outer.rank - (position >= wanted - scanned)
                     value.shape = tuple(Symbol.unknown() for _ in range(rank))
             inner.define(info.name, inner.graph.add_input(value))
@@ -231,10 +258,13 @@ class Importer:
             raise GerundError(Code.INVALID_MODEL, f"{what} does not fit its function's signature")
         pairs = zip(function.output, call.output, strict=False)
         wanted = [(inner, outer, self._value_name(scope, outer)) for inner, outer in pairs if outer]
+        # SequenceMap's function holds the caller's subgraph, which may read what lies around it.
+        around = {read: scope.find(read, what) for read in onnx_file.read_by_subgraphs(call)}
+        arguments = dict(zip(function.input, inputs, strict=False))
         body = Scope(
             scope.graph,
             {**scope.opsets, **_opsets(function.opset_import)},
-            values=dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)),
+            values=around | dict.fromkeys(function.input) | arguments,
             contents=scope.contents,
             prefix=f"{name}/",
             arguments={a.name: a for a in (*function.attribute_proto, *call.attribute)},

@@ -105,8 +105,12 @@ def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodePr
         raise GerundError(Code.INVALID_MODEL, message) from None
 
 
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
+def _names_read(node: onnx.NodeProto) -> list[str]:
+    return [*node.input, *read_by_subgraphs(node)]
+
+
+def read_by_subgraphs(node: onnx.NodeProto) -> Iterator[str]:
+    """The names that the node's subgraphs take from the graphs around them."""
     for graph in subgraphs(node):
         own = {*given_names(graph), *(name for inner in graph.node for name in inner.output)}
         read = [name for inner in graph.node for name in _names_read(inner)]

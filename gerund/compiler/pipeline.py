@@ -13,7 +13,7 @@ from gerund.compiler.passes import PIPELINE
 from gerund.errors import Code, GerundError
 from gerund.format.gem import file_error
 from gerund.format.model import CompiledModel
-from gerund.format.validation import check_shape_set
+from gerund.format.validation import check_shape_set, check_tensors_in_and_out
 from gerund.graph import Graph
 from gerund.graph.pass_driver import PassReport, run_passes
 from gerund.graph.text import format_graph
@@ -31,13 +31,15 @@ def compile_model(
     dump_dir: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
     before_reading: Callable[[Path], None] | None = None,
+    containers: bool = False,
 ) -> CompiledModel:
     """Import, check and optimise a model. The source is not changed.
 
     `shapes` are sets of input shapes to plan at load. Without `reference`, operators that only
     `onnx.reference` can run are refused. `on_pass` sees the live graph after each pass, which
     `dump_dir` gets as text. `progress` is told of each stage, and `before_reading` of each file
-    that the result depends on.
+    that the result depends on. With `containers`, inputs and outputs may be sequences and
+    optionals, which only `gerund.backend` passes in and out.
     """
     if optimisation not in (0, 1):
         raise GerundError(Code.INVALID_ARGUMENT, f"optimisation is 0 or 1, not {optimisation!r}")
@@ -46,6 +48,8 @@ def compile_model(
     announce = progress or (lambda _: None)
     announce("Importing the model")
     imported = _import(source, reference, before_reading or (lambda _: None))
+    if not containers:
+        check_tensors_in_and_out(imported)
     planned = [{name: tuple(map(int, sizes)) for name, sizes in s.items()} for s in shapes]
     for shape_set in planned:
         check_shape_set(imported, shape_set, Code.INVALID_ARGUMENT)

@@ -10,8 +10,6 @@ from gerund.ops import OPERATORS
 from gerund.ops.core.control import CONTROL_FLOW
 from gerund.ops.core.reference import has_reference
 
-_CONTAINER_OPERATORS = ("Sequence", "Optional")
-
 
 def is_built_in(op_type: str, domain: str) -> bool:
     """Whether Gerund implements this operator of ONNX files itself."""
@@ -26,7 +24,7 @@ def is_supported(
 ) -> bool:
     if is_built_in(op_type, domain):
         return True
-    if schema is None or any(kind in op_type for kind in _CONTAINER_OPERATORS):
+    if schema is None:
         return False
     return has_function(schema) or (reference and has_reference(op_type, domain, opset))
 
@@ -36,7 +34,4 @@ def unsupported(operators: Iterable[tuple[str, str]]) -> GerundError:
     names = sorted({f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators})
     message = f"unsupported operator{'s' * (len(names) > 1)}: "
     message += ", ".join(name if name.isprintable() else repr(name) for name in names)
-    kinds = [kind.lower() for kind in _CONTAINER_OPERATORS if any(kind in name for name in names)]
-    if kinds:
-        message += f" ({' and '.join(kinds)} types are not supported)"
     return GerundError(Code.UNSUPPORTED, message)

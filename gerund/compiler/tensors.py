@@ -12,6 +12,7 @@ from onnx import AttributeProto, numpy_helper
 from gerund.compiler.onnx_file import is_inside_folder
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Dim, DType, Shape, Symbol, Value
+from gerund.graph.containers import container_of, item_dtype, kind_of
 from gerund.graph.dtypes import ONNX_NUMBERS, STRING, from_onnx
 from gerund.ops.core.rules import zero_of
 
@@ -153,6 +154,15 @@ def require_tensor(what: str, declared: onnx.TypeProto) -> None:
         raise GerundError(Code.UNSUPPORTED, f"{what}: the {name} type is not supported")
 
 
+def declared_dtype(what: str, declared: onnx.TypeProto) -> DType:
+    if declared.HasField("sequence_type"):
+        return container_of("sequence", declared_dtype(what, declared.sequence_type.elem_type))
+    if declared.HasField("optional_type"):
+        return container_of("optional", declared_dtype(what, declared.optional_type.elem_type))
+    require_tensor(what, declared)
+    return named_dtype(what, declared.tensor_type.elem_type)
+
+
 def declared_shape(declared: onnx.TypeProto) -> Shape | None:
     if not declared.tensor_type.HasField("shape"):
         return None
@@ -171,6 +181,11 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> Dim:
 def type_proto(value: Value | None) -> onnx.TypeProto:
     if value is None or value.dtype is None:
         return onnx.TypeProto()
+    if kind := kind_of(value.dtype):
+        item = type_proto(Value(value.name, item_dtype(value.dtype)))
+        if kind == "optional":
+            return onnx.helper.make_optional_type_proto(item)
+        return onnx.helper.make_sequence_type_proto(item)
     sizes = [None if isinstance(dim, Symbol) else dim for dim in value.shape or ()]
     shape = None if value.shape is None else sizes
     return onnx.helper.make_tensor_type_proto(ONNX_NUMBERS[value.dtype], shape)

@@ -9,6 +9,7 @@ from gerund.errors import Code, GerundError
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
 from gerund.graph import Array, Graph, Node, Symbol, Value
+from gerund.graph.containers import is_container
 from gerund.graph.dtypes import ONNX_NUMBERS, STRING
 
 ALIGNMENT = 64
@@ -63,6 +64,9 @@ class _Encoder:
         message.aliases.extend(value.aliases)
         if value.constant is not None:
             message.constant = self._tensor(value.constant)
+            return
+        if is_container(value):
+            # Reading infers its type.
             return
         message.dtype = 0 if value.dtype is None else ONNX_NUMBERS[value.dtype]
         if value.shape is not None:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from gerund.errors import Code, GerundError
 from gerund.format.signatures import attribute_kind, find_signature
 from gerund.graph import Array, Graph, Node, Symbol, Value, format_shape
+from gerund.graph.containers import is_container
+from gerund.graph.dtypes import dtype_name
 from gerund.graph.ir import NEWEST_OPSET
 from gerund.ops import find_operator, infer_node
 from gerund.ops.core.control import is_control_flow
@@ -41,6 +43,15 @@ def validate_graph(graph: Graph) -> None:
             infer_node(node, contents)
     for node in graph.walk():
         refuse_if(node, type_misfit(node))
+    check_tensors_in_and_out(graph)
+
+
+def check_tensors_in_and_out(graph: Graph) -> None:
+    """Requests and answers have no form for a sequence or an optional."""
+    named = [(value.name, value) for value in graph.inputs] + list(graph.outputs.items())
+    if found := [f"{name!r} ({dtype_name(v.dtype)})" for name, v in named if is_container(v)]:
+        message = f"a model's inputs and outputs must be tensors, unlike {', '.join(found)}"
+        raise GerundError(Code.UNSUPPORTED, message)
 
 
 def check_inputs(graph: Graph) -> None:
@@ -162,6 +173,9 @@ def type_misfit(node: Node) -> str | None:
         end = len(_own_inputs(node)) - node.attrs.get("num_scan_inputs", 0)
         carried = node.subgraphs[0].inputs[node.op_type == "Loop" : end]
         pairs = list(zip(carried, results[0], strict=False))
+        sliced = _own_inputs(node)[end:]
+        if any(map(is_container, (*sliced, *results[0][len(carried) :]))):
+            return "can slice and stack only tensors"
     for first, second in pairs:
         if first.dtype != second.dtype:
             return f"needs one type for {first.name!r} and {second.name!r}"

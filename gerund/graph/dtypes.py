@@ -49,6 +49,9 @@ def from_onnx(number: int) -> DType:
 
 def dtype_name(dtype: DType | None) -> str:
     """What users see a type called."""
+    if dtype is not None and dtype.hasobject and dtype.names:
+        # A sequence or an optional.
+        return dtype.names[0]
     return strings.STRING_NAME if dtype == STRING else str(dtype)
 
 

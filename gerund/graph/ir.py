@@ -57,7 +57,7 @@ class Value:
 
     @property
     def holds_objects(self) -> bool:
-        """Whether its elements are pointers to Python objects, as strings are."""
+        """Whether its elements are pointers to Python objects, as strings and containers are."""
         return self.dtype is not None and self.dtype.hasobject
 
     def __repr__(self) -> str:

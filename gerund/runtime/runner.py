@@ -12,6 +12,7 @@ from gerund.drivers.contract import TaskFault
 from gerund.drivers.guard import NumpyGuard, is_alarming
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType, Graph, Node, Value
+from gerund.graph.containers import is_container
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.lower.caches import pasts_of
 from gerund.ops import evaluate
@@ -192,7 +193,8 @@ class Place:
 
 def _check_type(node: Node, value: Value, array: Array) -> None:
     """Kernels were compiled for the inferred type and rank, so data must not stray from them."""
-    if array.dtype != value.dtype or value.rank not in (None, array.ndim):
+    rank = None if is_container(value) else value.rank
+    if array.dtype != value.dtype or rank not in (None, array.ndim):
         raise GerundError(
             Code.INVALID_MODEL, f"{node}: expected {value}, got {array.dtype}{list(array.shape)}"
         )

@@ -147,10 +147,10 @@ def test_unknown_operators_are_listed_together():
     ("inputs", "body", "message"),
     [
         ("string[1] x", "y = Neg(x)", "input 0 cannot be str"),
-        ("seq(float[1]) x", "y = Identity(x)", "the sequence type is not supported"),
-        ("optional(float[1]) x", "y = Identity(x)", "the optional type is not supported"),
+        ("seq(float[1]) x", "y = Identity(x)", "must be tensors, unlike 'x' (sequence of float32)"),
+        ("optional(float[1]) x", "y = Identity(x)", "must be tensors, unlike 'x' (optional of"),
         ("map(int64, float[1]) x", "y = Identity(x)", "the map type is not supported"),
-        ("float[1] x", "s = SequenceConstruct(x) y = Neg(x)", "sequence types are not supported"),
+        ("float[1] x", "s = SequenceConstruct(x) y = Neg(s)", "takes tensors, not s: sequence"),
         ("float[1] x", "y = Add(x)", "Add 'Add_y' has 1 input, but takes at least 2"),
         ("float[1] x", 'y = Add(x, "")', "lacks its input B"),
         ("float[1] x", "y = Cast(x)", "lacks its attribute to"),

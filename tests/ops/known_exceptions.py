@@ -20,8 +20,6 @@ class Excuse(NamedTuple):
 
 EXCUSES = (
     Excuse("image_decoder_.*", "`ImageDecoder` needs an image library."),
-    Excuse("optional_.*", "Optional types are not supported."),
-    Excuse("scan_sum", "It uses the `Scan` of opset 8."),
     Excuse(
         "bernoulli.*",
         "The expected outputs are one draw of random numbers. The share of ones "

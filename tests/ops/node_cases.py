@@ -1,4 +1,4 @@
-"""The node tests of `onnx.backend.test` whose inputs and outputs are numeric tensors."""
+"""The node tests of `onnx.backend.test`."""
 
 import copy
 import dataclasses
@@ -14,7 +14,7 @@ from onnx.backend.test.runner import Runner
 
 from gerund import backend
 
-_CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-node-cases.pickle"
+_CACHE = Path(__file__).parents[2] / "build" / f"onnx-{onnx.__version__}-all-node-cases.pickle"
 
 
 def _load_cases():
@@ -23,7 +23,7 @@ def _load_cases():
         from onnx.backend.test.loader import load_model_tests
 
         with warnings.catch_warnings(action="ignore"):
-            cases = [case for case in load_model_tests(kind="node") if _is_numeric(case.model)]
+            cases = load_model_tests(kind="node")
         _CACHE.parent.mkdir(exist_ok=True)
         partial = _CACHE.with_suffix(f".{os.getpid()}")
         partial.write_bytes(pickle.dumps(cases))
@@ -40,10 +40,14 @@ def _is_numeric(model):
 
 
 def as_arrays(tensors):
-    return [
-        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
-        for x in tensors
-    ]
+    return [_as_array(x) for x in tensors]
+
+
+def _as_array(x):
+    """A sequence stays a list, and an empty optional None."""
+    if x is None or isinstance(x, list):
+        return x
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
 def with_constant_operands(case):
@@ -61,9 +65,16 @@ def run_case(case, device, **options):
     try:
         for inputs, expected in case.data_sets:
             outputs = prepared.run(as_arrays(inputs))
-            Runner.assert_similar_outputs(as_arrays(expected), outputs, case.rtol, case.atol)
+            for wanted, found in zip(as_arrays(expected), outputs, strict=True):
+                # Item by item, since onnx cannot compare a sequence of scalars as a whole.
+                assert isinstance(found, list) == isinstance(wanted, list)
+                pair = (wanted, found) if isinstance(wanted, list) else ([wanted], [found])
+                Runner.assert_similar_outputs(*pair, case.rtol, case.atol)
     finally:
         prepared.close()
 
 
-CASES = _load_cases()
+_ALL = _load_cases()
+# Those with only numbers in and out, and those with strings, sequences or optionals.
+CASES = {name: case for name, case in _ALL.items() if _is_numeric(case.model)}
+OBJECT_CASES = {name: case for name, case in _ALL.items() if name not in CASES}

@@ -5,6 +5,7 @@ from gerund.compiler.passes.casts import CASTS
 from gerund.compiler.passes.classical_operators import CLASSICAL_OPERATORS
 from gerund.compiler.passes.common_subexpressions import COMMON_SUBEXPRESSIONS
 from gerund.compiler.passes.constant_folding import CONSTANT_FOLDING
+from gerund.compiler.passes.containers import CONTAINERS
 from gerund.compiler.passes.control_flow import CONTROL_FLOW
 from gerund.compiler.passes.dead_code import DEAD_CODE
 from gerund.compiler.passes.dimension_adjust import DIMENSION_ADJUST
@@ -18,6 +19,7 @@ PIPELINE = (
     SNAPSHOT,
     CONSTANT_FOLDING,
     CONTROL_FLOW,
+    CONTAINERS,
     CASTS,
     TRANSPOSES,
     DEAD_CODE,

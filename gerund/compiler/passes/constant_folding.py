@@ -9,6 +9,7 @@ import numpy as np
 from gerund.compiler.passes.matching import is_pure
 from gerund.errors import GerundError
 from gerund.graph import Array, Node, Value, is_static
+from gerund.graph.containers import is_container
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
@@ -23,6 +24,8 @@ def _fold(rewriter: Rewriter, node: Node) -> bool:
         return False
     inputs = [value.constant if value else None for value in node.inputs]
     infer_node(node)
+    if any(map(is_container, node.outputs)):
+        return False
     # A view shares its input's bytes, in memory and in the file.
     sized = node.inputs if operator.data_dependent else node.outputs
     if not operator.view and not all(_is_small(value) for value in sized if value):

@@ -7,6 +7,7 @@ import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Graph, Node, NotStatic, Shape, Symbol, Value, is_static
+from gerund.graph.containers import EMPTY, is_container, is_known_empty
 from gerund.graph.dtypes import BOOL, INT64
 from gerund.ops.core.control import is_control_flow
 from gerund.ops.core.evaluation import OPERAND_ERRORS, evaluate
@@ -78,10 +79,13 @@ def infer_node(node: Node, contents: MutableMapping[Value, Array] | None = None)
     operator = find_operator(node)
     if operator is None:
         return
+    if not operator.takes_containers and node.op_type != "Identity":
+        for value in filter(is_container, node.inputs):
+            raise GerundError(Code.INVALID_MODEL, f"{node} takes tensors, not {value}")
     dtypes = operator.dtype(node)
     shapes: Sequence[Shape | None] = [None] * len(node.outputs)
     operands = [operand_of(value, contents) if value else None for value in node.inputs]
-    if all(value is None or value.shape is not None for value in node.inputs):
+    if operator.takes_containers or all(v is None or v.shape is not None for v in node.inputs):
         try:
             shapes = output_shapes(node, operands)
         except NotStatic:
@@ -142,6 +146,8 @@ def _infer_control_flow(node: Node) -> None:
                 scanned = position >= first_capture - node.attrs.get("num_scan_inputs", 0)
                 rank = None if outer.rank is None else outer.rank - scanned
                 inner.dtype, inner.shape = outer.dtype, _unknown_shape(rank)
+                if is_known_empty(outer) and node.op_type == "Loop":
+                    inner.shape = EMPTY
         infer_types(graph)
         if node.op_type == "Loop":
             _forget_changing_ranks(graph, first_capture)
@@ -149,9 +155,9 @@ def _infer_control_flow(node: Node) -> None:
     carried = len(node.inputs) - captures - node.attrs.get("num_scan_inputs", 2)
     for position, (value, *sources) in enumerate(zip(node.outputs, *results, strict=False)):
         if value:
-            ranks = {source.rank for source in sources}
             if node.op_type != "If" and position < carried:
-                ranks.add(node.input(position + 2 * (node.op_type == "Loop")).rank)
+                sources.append(node.input(position + 2 * (node.op_type == "Loop")))
+            ranks = {source.rank for source in sources if not is_known_empty(source)}
             rank = ranks.pop() if len(ranks) == 1 else None
             if rank is not None and node.op_type != "If" and position >= carried:
                 rank += 1
@@ -160,10 +166,16 @@ def _infer_control_flow(node: Node) -> None:
 
 def _forget_changing_ranks(body: Graph, first_capture: int) -> None:
     pairs = list(zip(body.inputs[2:first_capture], list(body.outputs.values())[1:], strict=False))
-    while changing := [old for old, new in pairs if old.rank not in (None, new.rank)]:
-        for value in changing:
-            value.shape = None
+    while changing := [(old, new) for old, new in pairs if not _can_hold(old, new)]:
+        for old, new in changing:
+            # A sequence that starts empty has the rank of what the body puts in it.
+            old.shape = _unknown_shape(new.rank) if is_known_empty(old) else None
         infer_types(body)
+
+
+def _can_hold(old: Value, new: Value) -> bool:
+    """Whether what is known of a carried value is still true of its next one."""
+    return is_known_empty(new) or (old.rank in (None, new.rank) and not is_known_empty(old))
 
 
 def _unknown_shape(rank: int | None) -> Shape | None:

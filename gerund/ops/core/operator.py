@@ -98,6 +98,8 @@ class Operator:
     moves_data: bool = False
     # Only running it tells the output's shape, so it ends a segment.
     data_dependent: bool = False
+    # Its inputs may be sequences or optionals, and its shape rule is asked even at unknown ranks.
+    takes_containers: bool = False
     # The kernel takes a numpy `Generator` as the keyword `rng`.
     random: bool = False
     # It reads or changes something besides its inputs: a variable, or the other ranks.

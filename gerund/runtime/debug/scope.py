@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gerund.drivers.cpu.pages import drop_mapped_pages
 from gerund.graph import Graph, Node, Value
+from gerund.graph.containers import is_container
 from gerund.graph.effects import variable_names
 from gerund.lower import mark_masks
 from gerund.plan.segments import Segment
@@ -70,12 +71,13 @@ class Scope:
             yield from child.family()
 
     def sites(self, node: Node, io: str) -> list[Site]:
-        """Those that can be had, and that are not empty in every run."""
+        """The tensors that can be had, and that are not empty in every run."""
         values = self._operands[node] if io == "input" else node.outputs
         return [
             Site(node, io, position, value)
             for position, value in enumerate(values)
             if value and value not in self._missing and 0 not in (value.shape or ())
+            if not is_container(value)
         ]
 
     def operands(self, node: Node) -> list[Value | None]:

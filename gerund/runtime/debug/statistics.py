@@ -8,6 +8,7 @@ import numpy as np
 
 from gerund.drivers.host import count_bins
 from gerund.graph import Array
+from gerund.graph.containers import items_of, kind_of
 from gerund.graph.dtypes import STRING
 from gerund.wire.records import Stats
 
@@ -43,6 +44,8 @@ def with_histogram(stats: Stats, array: Array, bins: int) -> Stats:
 
 
 def _real_elements(array: Array) -> Array:
+    if kind_of(array.dtype):
+        return np.concatenate([np.empty(0), *map(_real_elements, items_of(array))])
     if array.dtype == STRING:
         return np.fromiter(map(len, array.flat), np.float64, array.size)
     values = np.abs(array.ravel("K")) if array.dtype.kind == "c" else array.ravel("K")
