@@ -77,8 +77,8 @@ def _sum(x: Array, axes: _Axes) -> Any:
 
 
 def mean(x: Array, axes: _Axes) -> Array:
-    """The mean in the type of `x`, with the reduced axes kept."""
-    count = math.prod(x.shape[axis] for axis in axes)
+    """The mean in the type of `x`, with the reduced axes kept. That of nothing is 0."""
+    count = max(1, math.prod(x.shape[axis] for axis in axes))
     return np.asarray(_sum(x, axes) / count).astype(x.dtype)
 
 

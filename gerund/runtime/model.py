@@ -23,6 +23,7 @@ from gerund.runtime.api import Allocate, LoadOptions, RunResult
 from gerund.runtime.assumptions import Assumptions
 from gerund.runtime.description import describe_nodes, describe_stages
 from gerund.runtime.device import Device
+from gerund.runtime.empty_reductions import affected_names
 from gerund.runtime.fallback import Fallback
 from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import Probe
@@ -143,6 +144,9 @@ class LoadedModel:
                 }
             except MemoryError as error:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
+        if run.empty_reductions:
+            excused = affected_names(self.runner, run.empty_reductions)
+            tripped = [name for name in tripped if name not in excused]
         return RunResult(results, seed, list(dict.fromkeys(tripped)) if tripped else [])
 
     def _is_as_assumed(self, inputs: Mapping[str, Array]) -> bool:

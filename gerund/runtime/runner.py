@@ -23,6 +23,7 @@ from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.device import Device, computes
+from gerund.runtime.empty_reductions import reduced_nothing
 from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import CallProbe, Probe, RunFault
 
@@ -36,6 +37,8 @@ class Run:
     probe: Probe | None = None
     checkpoint: Callable[[], None] | None = None
     tripped: list[str] = field(default_factory=list)
+    # Those that tripped the guard only because they reduced no elements.
+    empty_reductions: set[Node] = field(default_factory=set)
     # The pass through each enclosing Loop or Scan.
     iteration: tuple[int, ...] = ()
     caches: KvCaches = field(default_factory=KvCaches)
@@ -126,8 +129,9 @@ class GraphRunner:
                 tripped = ready.program.launch(slots, run.seed)
         except TaskFault as fault:
             raise RunFault(fault, plan.tasks[fault.position].name) from fault
-        for position in tripped:
-            run.tripped.append(plan.tasks[position].name)
+        if tripped:
+            run.tripped += (plan.tasks[position].name for position in tripped)
+            run.empty_reductions.update(reduced_nothing(plan, tripped))
         for value, buffer in zip(segment.outputs, ready.outputs, strict=True):
             dense = slots[buffer.slot] if buffer.data is None else buffer.data
             arrays[value] = to_logical(dense, buffer.shape, buffer.layout)

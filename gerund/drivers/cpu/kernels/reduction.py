@@ -85,7 +85,7 @@ class Reduce:
 
     def _store(self, k: TileCode, target: Pointer, total: Val, count: Val) -> None:
         if self.op_type == "ReduceMean":
-            total /= count.to(FLOAT64)
+            total /= count.max(1).to(FLOAT64)
         elif self.op_type == "ReduceL2":
             total = total.apply("sqrt")
         elif self.op_type == "ReduceLogSum":

@@ -197,7 +197,8 @@ _ANY_TYPE = MappingProxyType({
 })  # fmt: skip
 _REDUCTIONS = MappingProxyType({
     **_ANY_TYPE,
-    "ReduceMean": ("x", "Plus", "total / columns"), "ReduceL2": ("x * x", "Plus", "sqrt(total)"),
+    "ReduceMean": ("x", "Plus", "total / (columns ? columns : 1)"),
+    "ReduceL2": ("x * x", "Plus", "sqrt(total)"),
     "ReduceLogSum": ("x", "Plus", "log(total)"), "GlobalMaxPool": ("x", "Greatest", "total"),
     "GlobalAveragePool": ("x", "Plus", "total / columns"),
 })  # fmt: skip
