@@ -3,10 +3,12 @@
 import argparse
 import os
 
+from benchmarks.connections import short_connections
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
 from benchmarks.loading import first_answer
 from benchmarks.ranks import two_ranks
+from benchmarks.round_trip import round_trips
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
 from benchmarks.throughput import batching, two_models
@@ -22,6 +24,8 @@ PARTS = (
     two_models,
     two_ranks,
     first_answer,
+    round_trips,
+    short_connections,
     start_up,
     memory,
 )

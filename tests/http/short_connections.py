@@ -54,8 +54,8 @@ def cut_connections(daemon, model, count):
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET)
 
 
-def leftovers(daemon):
+def leftovers(daemon, gauges=GAUGES):
     """What the daemon holds, with the one connection that asks."""
     families = text_string_to_metric_families(daemon.request("GET", "/metrics")[1].decode())
     found = {f.name.removeprefix("gerund_"): f.samples[0].value for f in families if f.samples}
-    return {name: found[name] for name in GAUGES}
+    return {name: found[name] for name in gauges}
