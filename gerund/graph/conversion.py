@@ -1,15 +1,17 @@
 """Giving a caller's values the element type that a model wants, without changing them."""
 
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph.dtypes import FLOAT64, STRING, Array, DType
+from gerund.graph.dtypes import FLOAT32, FLOAT64, STRING, Array, DType
 from gerund.wire.strings import as_strings
 
 _NON_FINITE_SPELLINGS = frozenset({"NaN", "Infinity", "-Infinity"})
+_FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 
 
 def is_float(dtype: DType) -> bool:
@@ -50,6 +52,8 @@ def convert(name: str, array: Array, dtype: DType) -> Array:
 
 def from_json(name: str, data: Any, dtype: DType) -> Array:
     """Nested lists of numbers or strings as an array of `dtype`."""
+    if type(data) is list and (plain := _plain_numbers(data, dtype)) is not None:
+        return plain
     cells = np.array(data, dtype=object)
     flat = cells.reshape(-1).tolist()
     kinds = set(map(type, flat))
@@ -68,6 +72,18 @@ def from_json(name: str, data: Any, dtype: DType) -> Array:
         message = f"input {name!r} must be {dtype}, which cannot hold one of its numbers"
         raise GerundError(Code.INVALID_ARGUMENT, message) from None
     return convert(name, wide, dtype)
+
+
+def _plain_numbers(values: list[Any], dtype: DType) -> Array | None:
+    """The usual case, done quickly: a flat list of numbers that plainly fit."""
+    kinds = set(map(type, values))
+    with suppress(OverflowError):
+        if dtype.kind in "iu" and kinds == {int}:
+            return np.array(values, dtype)
+        # The sum bounds each value, and unlike a maximum it is NaN if any of them is.
+        if dtype == FLOAT32 and kinds <= {int, float} and sum(map(abs, values)) <= _FLOAT32_MAX:
+            return np.array(values, dtype)
+    return None
 
 
 def _fits(cell: object, floating: bool) -> bool:

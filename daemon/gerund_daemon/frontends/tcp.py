@@ -107,8 +107,9 @@ class TcpStream:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        self.hung_up = False
-        self._waiting: trio.CancelScope | None = None
+        # Around the connection's task: cancelling it, or its deadline, closes the connection.
+        self.scope = trio.CancelScope()
+        self._hung_up = self._ends_on_hang_up = False
 
     async def receive(self, most: int = _READ_BYTES) -> bytes:
         while True:
@@ -153,17 +154,15 @@ class TcpStream:
             while True:
                 await self.receive()
 
-    def until_hang_up(self) -> trio.CancelScope:
-        """A scope that is cancelled when the client closes its side, though nobody is reading."""
-        self._waiting = scope = trio.CancelScope()
-        if self.hung_up:
-            scope.cancel()
-        return scope
+    def end_on_hang_up(self, ends: bool) -> None:
+        """Whether the client's closing its side cancels `scope`, for when nobody is reading."""
+        self._ends_on_hang_up = ends
+        if ends and self._hung_up:
+            self.scope.cancel()
 
     def hang_up(self) -> None:
-        self.hung_up = True
-        if self._waiting:
-            self._waiting.cancel()
+        self._hung_up = True
+        self.end_on_hang_up(self._ends_on_hang_up)
 
 
 Serve: TypeAlias = Callable[[TcpStream], Awaitable[None]]
@@ -205,7 +204,7 @@ class TcpServer:
             try:
                 stream, limit = TcpStream(sock), self._limits().max_connections
                 if len(self._streams) < limit:
-                    with self._counted(stream, hang_ups):
+                    with self._counted(stream, hang_ups), stream.scope:
                         await self._serve(stream)
                 else:
                     message = f"{self._protocol} is at max_connections, {limit}"

@@ -26,7 +26,7 @@ class Answer:
         self._claim = claim
         self._items: deque[Frame] = deque()
         self._outcome: Outcome | None = None
-        self._reader: trio.Event | None = None
+        self._reader: trio.lowlevel.Task | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -64,12 +64,18 @@ class Answer:
         self._wake()
 
     async def _arrival(self) -> None:
-        self._reader = trio.Event()
-        await self._reader.wait()
+        """As with a trio.Event, at half the cost, since one task alone reads an answer."""
+        self._reader = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+
+    def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
+        self._reader = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
     def _wake(self) -> None:
-        if self._reader is not None:
-            self._reader.set()
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            trio.lowlevel.reschedule(reader)
 
 
 def _size_of(item: Frame) -> int:

@@ -63,8 +63,6 @@ class _Connection:
             except HttpError as error:
                 await self.end_with(error, _DISCARD_SECONDS)
                 return
-            if head is None:
-                return
             with self._front.gateway.claim() as claim:
                 await self._exchange(head, claim)
         await self._stream.linger(_DISCARD_SECONDS)
@@ -91,6 +89,8 @@ class _Connection:
             raise
         except Exception as error:
             response = error_response(internal_error(error))
+        finally:
+            self._stream.end_on_hang_up(False)
         claim.settle(response.size)
         self._begin(head, response)
         await writer.whole(response, with_body=head.method != "HEAD")
@@ -102,12 +102,11 @@ class _Connection:
             await writer.go_on()
         request = Request(model, head.headers, *await body.read(self._reader), claim)
         del body
-        with self._stream.until_hang_up():
-            response = await route.handle(request)
-            if accepted := head.headers.get("accept-encoding"):
-                await compress(response, accepted)
-            return response
-        raise ClientGone("the client left")
+        self._stream.end_on_hang_up(True)
+        response = await route.handle(request)
+        if accepted := head.headers.get("accept-encoding"):
+            await compress(response, accepted)
+        return response
 
     def _admit(self, head: Head) -> tuple[Route, str]:
         _check_head(head)
@@ -124,23 +123,22 @@ class _Connection:
         assert response.stream
         chunked = head.version == "1.1"
         async with aclosing(response.stream) as pieces:
-            with self._stream.until_hang_up(), self._front.gateway.claim() as unsent:
-                first = await anext(pieces, b"")
-                self._keep_alive = chunked
-                self._begin(head, response)
-                await writer.stream_head(response, chunked=chunked)
-                try:
-                    if head.method != "HEAD":
-                        await writer.stream_body(first, pieces, unsent, chunked=chunked)
-                    return
-                except GerundError as error:
-                    log.info("http_stream_failed", code=error.code, reason=error)
-                except ClientGone:
-                    raise
-                except Exception as error:
-                    internal_error(error)
-        # With no last chunk, the client knows that the answer is not whole.
-        raise ClientGone("the stream was cut short")
+            first = await anext(pieces, b"")
+            self._keep_alive = chunked
+            self._begin(head, response)
+            await writer.stream_head(response, chunked=chunked)
+            if head.method == "HEAD":
+                return
+            try:
+                with self._front.gateway.claim() as unsent:
+                    await writer.stream_body(first, pieces, unsent, chunked=chunked)
+            except ClientGone:
+                raise
+            except Exception as error:
+                reason = error if isinstance(error, GerundError) else internal_error(error)
+                log.info("http_stream_failed", code=reason.code, reason=reason)
+                # With no last chunk, the client knows that the answer is not whole.
+                raise ClientGone("the stream was cut short") from None
 
     def _begin(self, head: Head, response: Response) -> None:
         """Count the answer, and settle whether another request may follow it."""

@@ -13,7 +13,12 @@ from gerund.wire.messages import optional, optional_list, required
 from gerund.wire.models import Outputs
 from gerund_daemon.frontends.http.json_bodies import read_json
 from gerund_daemon.frontends.http.messages import HEADER_LENGTH, JSON, Pieces, Request, Response
-from gerund_daemon.frontends.http.tensors import VALUES_PER_STEP, json_values, read_tensor
+from gerund_daemon.frontends.http.tensors import (
+    VALUES_PER_STEP,
+    finite_json,
+    json_values,
+    read_tensor,
+)
 from gerund_daemon.frontends.inference_protocol.datatypes import output_datatype, to_raw
 from gerund_daemon.frontends.inference_protocol.requests import (
     VERSION,
@@ -102,10 +107,8 @@ async def _respond(model: str, asked: _Asked, outputs: Outputs, claim: Claim) ->
             values += array.size
             entries.append((entry, array))
 
-    if len(raw) == len(entries):
-        text = [json.dumps(head | {"outputs": [entry for entry, _ in entries]}).encode()]
-    elif values <= VALUES_PER_STEP:
-        text = list(_json_pieces(head, entries))
+    if values <= VALUES_PER_STEP:
+        text = [_short_json(head, entries)]
     elif raw:
         # The text's length goes in a header, so all of it must exist first.
         text = await _claimed(_json_pieces(head, entries), claim)
@@ -115,6 +118,18 @@ async def _respond(model: str, asked: _Asked, outputs: Outputs, claim: Claim) ->
         return Response(text, {"content-type": JSON})
     headers = {"content-type": "application/octet-stream", HEADER_LENGTH: str(sum(map(len, text)))}
     return Response([*text, *raw], headers)
+
+
+def _short_json(head: Fields, entries: list[tuple[Fields, Array | None]]) -> bytes:
+    """What `_json_pieces` gives, in one step where the values are plain."""
+    outputs = [
+        entry if array is None else entry | {"data": array.ravel().tolist()}
+        for entry, array in entries
+    ]
+    try:
+        return finite_json(head | {"outputs": outputs}).encode()
+    except ValueError:
+        return b"".join(_json_pieces(head, entries))
 
 
 def _json_pieces(head: Fields, entries: list[tuple[Fields, Array | None]]) -> Iterator[bytes]:

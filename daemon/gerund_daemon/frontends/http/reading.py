@@ -1,5 +1,6 @@
 """Waiting for the parts of one connection's requests, each within its time limit."""
 
+import math
 from http import HTTPStatus
 
 import trio
@@ -24,17 +25,16 @@ class RequestReader:
         # Whether the latest request has been read to its end.
         self.at_end = True
 
-    async def head(self) -> Head | None:
-        """None if the client stays silent."""
+    async def head(self) -> Head:
+        """The connection is closed if the client stays silent."""
         self.at_end, self._patience = False, None
         if self._events:
             await trio.lowlevel.checkpoint()
         else:
-            with trio.move_on_after(IDLE_SECONDS) as idle:
-                while not (self._events or self._parser.in_head):
-                    self._parser.feed(await self._stream.receive())
-            if idle.cancelled_caught:
-                return None
+            self._stream.scope.deadline = trio.current_time() + IDLE_SECONDS
+            while not (self._events or self._parser.in_head):
+                self._parser.feed(await self._stream.receive())
+            self._stream.scope.deadline = math.inf
         if not self._events:
             with trio.move_on_after(self._io_timeout):
                 while not self._events:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from http import HTTPStatus
 from urllib.parse import unquote
 
@@ -13,6 +14,7 @@ from gerund_daemon.frontends.http.messages import HttpError, Request, Response
 from gerund_daemon.frontends.inference_protocol.requests import check_version, invalid
 
 MODEL_PATH = "/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+_REMEMBERED_TARGETS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +32,9 @@ class Route:
 class Router:
     def __init__(self, routes: Iterable[Route]) -> None:
         self._routes = [(re.compile(f"{route.path}/?"), route) for route in routes]
+        self.find = lru_cache(_REMEMBERED_TARGETS)(self._find)
 
-    def find(self, method: str, target: bytes) -> tuple[Route, str]:
+    def _find(self, method: str, target: bytes) -> tuple[Route, str]:
         """The route, and the model that the path names if it names one."""
         path, allowed = _path_of(target), []
         for pattern, route in self._routes:

@@ -16,7 +16,8 @@ from gerund_daemon.system.settings import Limits
 # Writing this many values takes about a millisecond, after which other tasks get a turn.
 VALUES_PER_STEP = 2048
 
-_encode_finite = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# Raises ValueError for NaN and the infinities.
+finite_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def read_tensor(
@@ -46,9 +47,9 @@ def json_values(array: Array) -> Iterator[bytes]:
         step = widened(flat[start : start + VALUES_PER_STEP])
         values = step.tolist()
         try:
-            text = _encode_finite(values)
+            text = finite_json(values)
         except ValueError:
             for index in np.flatnonzero(~np.isfinite(step)):
                 values[index] = json.dumps(values[index])
-            text = _encode_finite(values)
+            text = finite_json(values)
         yield (f",{text[1:-1]}" if start else text[1:-1]).encode()

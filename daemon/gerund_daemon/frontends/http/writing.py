@@ -3,6 +3,7 @@
 import time
 from email.utils import formatdate
 from functools import lru_cache
+from http import HTTPStatus
 
 import trio
 
@@ -61,12 +62,10 @@ class ResponseWriter:
 
 
 def _head(response: Response, framing: str) -> bytes:
-    status = response.status
     lines = "".join([f"{name}: {value}\r\n" for name, value in response.headers.items()])
-    date = _date(int(time.time()))
-    return f"HTTP/1.1 {status:d} {status.phrase}\r\ndate: {date}\r\n{lines}{framing}\r\n".encode()
+    return f"{_opening(response.status, int(time.time()))}{lines}{framing}\r\n".encode()
 
 
-@lru_cache(maxsize=1)
-def _date(second: int) -> str:
-    return formatdate(second, usegmt=True)
+@lru_cache(maxsize=8)
+def _opening(status: HTTPStatus, second: int) -> str:
+    return f"HTTP/1.1 {status:d} {status.phrase}\r\ndate: {formatdate(second, usegmt=True)}\r\n"
