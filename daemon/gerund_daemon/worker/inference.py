@@ -18,7 +18,7 @@ from gerund.wire.messages import failure
 from gerund.wire.tensors import SHARED_BYTES, pack, unpack, wire_size
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error
-from gerund_daemon.worker.segments import Mappings, OutputFile
+from gerund_daemon.worker.shared_blocks import Mappings, OutputFile
 
 Answer: TypeAlias = tuple[Fields, Sequence[Buffer]]
 
