@@ -70,8 +70,8 @@ def test_what_a_worker_prints_is_logged_to_its_last_byte(gem, tmp_path):
         (tmp_path / "sitecustomize.py").write_text(
             "import os\n"
             "os.write(1, b'a' * 200_000 + b'\\n')\n"
-            "from gerund_daemon.worker.faults import as_gerund_error\n"
-            "as_gerund_error(KeyError('bug'))\n"
+            "from gerund_daemon.worker.faults import log_or_exit\n"
+            "log_or_exit(KeyError('bug'))\n"
             "os.write(2, b'\\nlast \\xff')\n"
             "os._exit(3)\n"
         )

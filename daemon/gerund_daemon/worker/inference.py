@@ -17,7 +17,7 @@ from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import failure
 from gerund.wire.tensors import SHARED_BYTES, pack, unpack, wire_size
 from gerund_daemon.worker.debug.debugger import Debugger
-from gerund_daemon.worker.faults import as_gerund_error
+from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 from gerund_daemon.worker.shared_blocks import Mappings, OutputFile
 
 Answer: TypeAlias = tuple[Fields, Sequence[Buffer]]
@@ -69,6 +69,7 @@ class Inference:
             try:
                 answer = self._run_alone(self._read(frame))
             except Exception as error:
+                log_or_exit(error)
                 answer = failure(None, as_gerund_error(error)), ()
             yield answer
 
@@ -106,7 +107,7 @@ class Inference:
                 for index, request in enumerate(requests)
             ]
         except Exception as error:
-            as_gerund_error(error)
+            log_or_exit(error)
             return None
 
     def _read(self, frame: Frame) -> _Request:

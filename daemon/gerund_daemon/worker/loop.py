@@ -23,7 +23,7 @@ from gerund.wire.messages import failure
 from gerund.wire.models import ModelOptions
 from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debug.debugger import Debugger
-from gerund_daemon.worker.faults import as_gerund_error
+from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference
 from gerund_daemon.worker.warm_up import warm_up
@@ -44,6 +44,7 @@ def serve(sock: socket.socket) -> None:
                 ranks.share_request(request)
             worker = _Worker(link, frames, request)
         except Exception as error:
+            log_or_exit(error)
             link.send(failure(request["id"], as_gerund_error(error)))
             # The daemon ends us; exiting first would read as a crash.
             for _ in frames:
@@ -118,7 +119,7 @@ class _Worker:
         try:
             self._debugger.after_replies()
         except Exception as error:
-            as_gerund_error(error)
+            log_or_exit(error)
 
     def _emit(self, event: Fields, buffers: Sequence[Buffer] = ()) -> None:
         self._link.send({"event": event}, buffers)
@@ -129,6 +130,7 @@ class _Worker:
             if "id" in question:
                 self._link.send({"id": question["id"], "result": result})
         except Exception as error:
+            log_or_exit(error)
             reply = failure(question.get("id"), as_gerund_error(error))
             if "id" in question:
                 self._link.send(reply)

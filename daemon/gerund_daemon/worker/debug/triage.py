@@ -21,7 +21,7 @@ from gerund.wire.codec import Buffer, Fields
 from gerund.wire.models import ModelOptions
 from gerund.wire.records import INPUT, VARIABLE, Record
 from gerund.wire.reports import pack_report
-from gerund_daemon.worker.faults import as_gerund_error
+from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 
 Emit: TypeAlias = Callable[[Fields, Sequence[Buffer]], None]
 
@@ -208,6 +208,7 @@ class Triage:
             return diagnose(self._watchlist, incident)
         except Exception as error:
             # The request has its answer, and must get it whatever happens here.
+            log_or_exit(error)
             reason = as_gerund_error(error).message
             record = Findings(None).unexplained((), incident.task, incident.fault)
             return replace(
