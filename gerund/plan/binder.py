@@ -55,9 +55,9 @@ class Tensor(NamedTuple):
 class Binder:
     """Serves one plan. The nodes of repeated layers share a kernel, and so share its fit."""
 
-    def __init__(self, kernels: Mapping[Node, Kernel], memory_limit: int) -> None:
+    def __init__(self, kernels: Mapping[Node, Kernel], memory_limit: int, limit_name: str) -> None:
         self.kernels = kernels
-        self._memory_limit = memory_limit
+        self._memory_limit, self._limit_name = memory_limit, limit_name
         self._fits: dict[Hashable, Fit] = {}
 
     def fit(self, node: Node, inputs: Sequence[Tensor | None]) -> Fit:
@@ -107,7 +107,7 @@ class Binder:
         if nbytes > self._memory_limit:
             raise GerundError(
                 Code.RESOURCE_EXHAUSTED,
-                f"{user} needs {nbytes:,} bytes; the memory limit is {self._memory_limit:,}",
+                f"{user} needs {nbytes:,} bytes; {self._limit_name} is {self._memory_limit:,}",
             )
 
 

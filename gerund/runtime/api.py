@@ -23,6 +23,8 @@ class LoadOptions:
     cut: str | None = None
     # Whether `cuda` may round the factors of float32 products and convolutions to TF32.
     tf32: bool = False
+    # What a refusal calls `memory_limit`, so that whoever reads it can find the setting.
+    memory_limit_name: str = "the memory limit"
     # What an earlier load of the same compiled model made, or an empty one to be filled.
     preparation: Preparation | None = field(default=None, repr=False)
 

@@ -31,7 +31,7 @@ class Device:
         self.plans = PlanCache()
         self.arena_bytes = 0
         limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        self.memory_limit = limit
+        self.memory_limit, self._limit_name = limit, options.memory_limit_name
 
     def prepare(self, segments: Iterable[Segment]) -> None:
         nodes = [node for s in segments for node in s.nodes if node not in s.planned]
@@ -86,7 +86,7 @@ class Device:
         return self.plans.add(ReadyPlan(segment, plan, program, form, sizes), request)
 
     def _make(self, segment: Segment, shapes: Sequence[Sizes], keys: Mapping[Value, Array]) -> Plan:
-        binder = Binder(self.kernels, self.memory_limit)
+        binder = Binder(self.kernels, self.memory_limit, self._limit_name)
         return make_plan(segment, binder, self.driver.streams, shapes, keys)
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ def test_tensors_and_memory_are_bounded(client):
         client.infer("double", {"x": np.zeros(600_000, np.float32)})
     with fails("resource_exhausted", "'y'.*max_tensor_bytes"):
         client.infer("fill", {"n": [600_000]})
-    with fails("resource_exhausted"):
+    with fails("resource_exhausted", "max_arena_bytes is 50,000,000"):
         client.infer("fill", {"n": [2**40]})
     assert client.infer("fill", {"n": [3]})["y"].tolist() == [0, 0, 0]
 

@@ -175,4 +175,5 @@ def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
         cut=options.cut,
         tf32=options.tf32,
         memory_limit=limits["max_arena_bytes"],
+        memory_limit_name="max_arena_bytes",
     )
