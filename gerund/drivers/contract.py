@@ -90,6 +90,9 @@ class Driver(Target, Protocol):
     def reserve(self, arena_bytes: int) -> None:
         """Make the arena at least this large. Its contents go; programs stay valid."""
 
+    def trim(self) -> None:
+        """Give the arena's and scratch memory's pages to the system. Both stay usable."""
+
     def distribute(self, tasks: Sequence[Task]) -> Program:
         """Initialise and distribute each task once. A failure releases what was made."""
 

@@ -30,6 +30,8 @@ class Device:
         self.kernels: dict[Node, Kernel] = {}
         self.plans = PlanCache()
         self.arena_bytes = 0
+        # The most of it that a plan has needed since this was last set to 0.
+        self.arena_bytes_used = 0
         limit = options.memory_limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         self.memory_limit, self._limit_name = limit, options.memory_limit_name
 
@@ -53,6 +55,7 @@ class Device:
         ready = self.plans.fitted_to(request)
         if ready is None:
             ready = self._fit(segment, request, shapes, arrays)
+        self.arena_bytes_used = max(self.arena_bytes_used, ready.arena_bytes)
         if ready.arena_bytes > self.arena_bytes:
             self.driver.reserve(ready.arena_bytes)
             self.arena_bytes = ready.arena_bytes

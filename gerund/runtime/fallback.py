@@ -22,15 +22,15 @@ class Fallback:
     ) -> None:
         self._original, self._load = original, load
         self._allowed = Departures()
-        self._model: LoadedModel | None = None
+        self.model: LoadedModel | None = None
 
     def model_for(self, departures: Departures, shapes: Mapping[str, Sizes]) -> LoadedModel:
         wanted = self._allowed.joined(departures)
-        if self._model is None or wanted != self._allowed:
+        if self.model is None or wanted != self._allowed:
             self._check(departures, shapes)
             self.close()
-            self._model, self._allowed = self._load(allowing(self._original, wanted)), wanted
-        return self._model
+            self.model, self._allowed = self._load(allowing(self._original, wanted)), wanted
+        return self.model
 
     def _check(self, departures: Departures, shapes: Mapping[str, Sizes]) -> None:
         if not departures.sizes:
@@ -44,11 +44,11 @@ class Fallback:
             raise GerundError(error.code, message) from None
 
     def describe(self) -> dict[str, list[str]] | None:
-        if self._model is None:
+        if self.model is None:
             return None
         return {"sizes": sorted(self._allowed.sizes), "weights": sorted(self._allowed.weights)}
 
     def close(self) -> None:
-        model, self._model = self._model, None
+        model, self.model = self.model, None
         if model:
             model.close()

@@ -169,6 +169,19 @@ class LoadedModel:
         departures = self._assumptions.departures(shapes)
         return self._fallback.model_for(departures, shapes) if departures else self
 
+    def arena_bytes_used(self) -> int:
+        """The most of an arena that the runs since the last call have needed."""
+        used, self.device.arena_bytes_used = self.device.arena_bytes_used, 0
+        return max(used, self._fallback.model.arena_bytes_used()) if self._fallback.model else used
+
+    def trim(self) -> None:
+        """Give the memory that runs work in back to the system. Later runs take what they touch."""
+        with self._lock:
+            self._check_open()
+            self.device.driver.trim()
+            if self._fallback.model:
+                self._fallback.model.trim()
+
     def follow(self) -> None:
         """On a rank other than 0: do as rank 0 says, until it closes the model."""
 

@@ -135,6 +135,8 @@ class RankModel(LoadedModel):
             with contextlib.suppress(GerundError):
                 if command.kind == "run":
                     self._obey_run(command, ())
+                elif command.kind == "trim":
+                    super().trim()
                 else:
                     self._describe_together(command.fields["shapes"])
 
@@ -178,6 +180,11 @@ class RankModel(LoadedModel):
         if isinstance(probe, Joiner):
             probe.leave(tripped)
         return replace(results[0], tripped=tripped)
+
+    def trim(self) -> None:
+        with self._turn:
+            super().trim()
+            self._group.tell(Message("trim", {}))
 
     def check_batchable(self) -> None:
         check_rows_independent(self._whole)

@@ -31,6 +31,13 @@ class Inbox:
             self._frames += self._link.receive()
         return self._frames.popleft()
 
+    def wait(self, deadline: float) -> bool:
+        """Whether a frame is there before that time on the clock of `time.monotonic`."""
+        while (left := deadline - time.monotonic()) > 0 and not self._frames:
+            if self._poller.poll(left * 1000):
+                self._frames += self._link.receive()
+        return left > 0
+
     def check_wanted(self) -> None:
         """Raise if nobody waits for the run. An `abandon` never overtakes the next request."""
         if (now := time.monotonic()) < self._next_look:

@@ -11,6 +11,8 @@ import numpy as np
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT_TYPES
+from gerund.runtime.api import Allocate, RunResult
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import LoadedModel
 from gerund.runtime.state import KeepingCall, KeptValues, expect_names
 from gerund.wire.codec import Buffer, Fields, Frame
@@ -18,6 +20,7 @@ from gerund.wire.messages import failure
 from gerund.wire.tensors import SHARED_BYTES, pack, unpack, wire_size
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
+from gerund_daemon.worker.reclaiming import Reclaimer, trim_heap
 from gerund_daemon.worker.shared_blocks import Mappings, OutputFile
 
 Answer: TypeAlias = tuple[Fields, Sequence[Buffer]]
@@ -42,23 +45,29 @@ class _Request:
 
 class Inference:
     def __init__(self, model: LoadedModel, debugger: Debugger, limits: Fields) -> None:
-        self._debugger = debugger
-        self._can_batch = model.can_batch
-        self._plan_cache = model.plan_cache
+        self._model, self._debugger = model, debugger
         self._max_tensor_bytes: int = limits["max_tensor_bytes"]
         self._input_names = [spec.name for spec in model.inputs]
         self._output_names = [spec.name for spec in model.outputs]
         self._mappings = Mappings(limits["max_held_bytes"])
         self._kept = KeptValues(model.inputs, model.outputs, limits["max_kept_bytes"])
+        self.reclaimer = Reclaimer(self._give_memory_back)
 
     @property
     def kept_bytes(self) -> int:
         return self._kept.bytes
 
     def release(self, session: int, token: str | None) -> None:
+        before = self._kept.bytes
         self._kept.release(session, token)
+        self.reclaimer.note(before - self._kept.bytes, time.monotonic())
         if token is None:
             self._mappings.release(session)
+
+    def _give_memory_back(self) -> None:
+        self._model.trim()
+        self._mappings.clear()
+        trim_heap()
 
     def answers(self, batch: Sequence[Frame]) -> Iterator[Answer]:
         """In order. A batch that fails or trips the guard is run again one request at a time."""
@@ -77,7 +86,7 @@ class Inference:
         allocate = request.allocate if request.output_file else None
         started = time.perf_counter()
         caches = request.keeping.caches if request.keeping else None
-        result = self._debugger.run(
+        result = self._run(
             request.inputs, request.computed, allocate, (request.fields["request_id"],), caches
         )
         facts: Fields = {"compute_time": time.perf_counter() - started, "batch_size": 1}
@@ -85,16 +94,33 @@ class Inference:
             facts["tripped"] = list(result.tripped)
         return self._answer(request, result.outputs, facts)
 
+    def _run(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None,
+        allocate: Allocate | None,
+        request_ids: Sequence[str],
+        caches: KvCaches | None = None,
+    ) -> RunResult:
+        arrays = [*inputs.values()]
+        try:
+            result = self._debugger.run(inputs, outputs, allocate, request_ids, caches)
+            arrays += result.outputs.values()
+            return result
+        finally:
+            nbytes = sum([a.nbytes for a in arrays if type(a) is np.ndarray])
+            self.reclaimer.note(nbytes + self._model.arena_bytes_used(), time.monotonic())
+
     def _run_together(self, batch: Sequence[Frame]) -> list[Answer] | None:
         try:
             requests = [self._read(frame) for frame in batch]
             first, count = requests[0], len(requests)
-            if not self._can_batch(first.inputs):
+            if not self._model.can_batch(first.inputs):
                 return None
             started = time.perf_counter()
             inputs = {n: np.concatenate([r.inputs[n] for r in requests]) for n in first.inputs}
             request_ids = [request.fields["request_id"] for request in requests]
-            result = self._debugger.run(inputs, first.computed, None, request_ids)
+            result = self._run(inputs, first.computed, None, request_ids)
             if result.tripped:
                 return None
             facts = {"compute_time": time.perf_counter() - started, "batch_size": count}
@@ -145,7 +171,7 @@ class Inference:
         result = {"outputs": placed | descriptions, **facts}
         if request.keeping and (token := self._kept.commit(request.keeping, outputs)):
             result["kept"] = token
-        return {"result": result, "plan_cache": self._plan_cache()}, buffers
+        return {"result": result, "plan_cache": self._model.plan_cache()}, buffers
 
     def _too_large(self, name: str, output: Array) -> GerundError:
         return GerundError(

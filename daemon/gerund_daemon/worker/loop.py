@@ -2,9 +2,11 @@
 
 import errno
 import gc
+import math
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -103,9 +105,13 @@ class _Worker:
         }
         _resume_collecting()
 
-    def serve(self, frames: Iterator[Frame]) -> None:
+    def serve(self, frames: Inbox) -> None:
+        reclaimer = self._inference.reclaimer
         while True:
-            self._serve_next(frames)
+            if reclaimer.deadline == math.inf or frames.wait(reclaimer.deadline):
+                self._serve_next(frames)
+            else:
+                reclaimer.review(time.monotonic())
 
     def _serve_next(self, frames: Iterator[Frame]) -> None:
         batch = [next(frames)]

@@ -41,6 +41,9 @@ class Mappings:
     def release(self, session: int) -> None:
         self._bytes = {key: mapped for key, mapped in self._bytes.items() if key[0] != session}
 
+    def clear(self) -> None:
+        self._bytes.clear()
+
     def _make_room(self, size: int) -> None:
         while self._bytes and (
             len(self._bytes) >= _MAX_MAPPINGS

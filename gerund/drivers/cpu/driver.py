@@ -62,6 +62,9 @@ class CpuDriver:
     def reserve(self, arena_bytes: int) -> None:
         self._resources.reserve(arena_bytes)
 
+    def trim(self) -> None:
+        self._resources.trim()
+
     def distribute(self, tasks: Sequence[Task]) -> CpuProgram:
         return CpuProgram(self._resources, tasks, self._group)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from typing import cast
 
 import numpy as np
 
@@ -34,6 +35,18 @@ def allocate(size: int) -> Array:
     return memory[start : start + size]
 
 
+def discard(allocated: Array) -> None:
+    """Give back the pages of what `allocate` made. They are zeros when next touched."""
+    cast(mmap.mmap, _owner(allocated)).madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(array: Array) -> object:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
+
+
 def with_headroom(needed: int, held: int) -> int:
     """How much to allocate in place of `held` bytes, so that growing sizes seldom move.
 
@@ -44,9 +57,7 @@ def with_headroom(needed: int, held: int) -> int:
 
 def drop_mapped_pages(array: Array) -> None:
     """If the array lies in a read-only file mapping, stop holding its pages in memory."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    owner = _owner(array)
     if not isinstance(owner, mmap.mmap) or not memoryview(owner).readonly or not array.size:
         return
     low, high = np.lib.array_utils.byte_bounds(array)

@@ -49,6 +49,11 @@ class Pool:
             self._shared[Shared.SCRATCH] = pages.address_of(self._scratch)
             self._shared[Shared.SCRATCH_STRIDE] = stride
 
+    def trim(self) -> None:
+        """Only between launches."""
+        if self._scratch is not None:
+            pages.discard(self._scratch)
+
     def close(self) -> None:
         workers, self._workers = self._workers, []
         # A forked child has no workers to wait for.

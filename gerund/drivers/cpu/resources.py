@@ -27,6 +27,11 @@ class CpuResources:
             with self.lock:
                 self._move_arena(pages.with_headroom(arena_bytes, self.arena.size))
 
+    def trim(self) -> None:
+        with self.lock:
+            pages.discard(self.arena)
+            self.pool.trim()
+
     def close(self) -> None:
         with self.lock:
             if not self.closed:

@@ -73,6 +73,9 @@ class CudaDriver:
             resources.arena.require(arena_bytes)
             resources.arena_bytes = max(resources.arena_bytes, arena_bytes)
 
+    def trim(self) -> None:
+        """Captured graphs hold addresses in the arena, so it stays."""
+
     def distribute(self, tasks: Sequence[Task]) -> CudaProgram:
         return CudaProgram(self._resources, tasks)
 

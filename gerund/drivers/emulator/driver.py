@@ -41,6 +41,9 @@ class EmulatorDriver:
         if arena_bytes > self.arena.size:
             self.arena = np.empty(arena_bytes, np.uint8)
 
+    def trim(self) -> None:
+        self.arena = np.empty_like(self.arena)
+
     def distribute(self, tasks: Sequence[Task]) -> "EmulatorProgram":
         return EmulatorProgram(self, tasks)
 
