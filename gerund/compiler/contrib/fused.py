@@ -2,7 +2,10 @@
 
 from gerund.compiler.contrib.body import Body, Expansion
 
-_ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "HardSwish", "Softplus")
+_ACTIVATIONS = frozenset({
+    "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus",
+    "Softsign", "Tanh", "ThresholdedRelu",
+})  # fmt: skip
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
@@ -55,7 +58,7 @@ def _activated(body: Body, x: str, like: str, parameters: dict[str, float]) -> s
 
 def _gemm(body: Body, a: str, b: str, c: str = "") -> str:
     product = body.op("Gemm", a, b, c, **body.only("alpha", "beta", "transA", "transB"))
-    given = body.only("activation_alpha", "activation_beta")
+    given = body.only("activation_alpha", "activation_beta", "activation_gamma")
     return _activated(body, product, a, {k.removeprefix("activation_"): given[k] for k in given})
 
 
