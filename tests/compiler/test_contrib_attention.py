@@ -32,6 +32,7 @@ PAST, PRESENT = floats(2, 2, 2, 2, 4), ("y", "present")
 LEFT_PADDED, WITH_PAST = int32([0, 0, 1], [1, 1, 1]), int32([0, 1, 1, 1, 1], [1, 1, 1, 1, 0])
 Q, K, V = floats(2, 3, 8), floats(2, 5, 8), floats(2, 5, 8)[::-1]
 CACHES = "y", "keys", "values"
+PLACES = steps(3, 2, 3).astype(np.int64) % 9
 
 
 def attention(*rest, x=X, weights=WEIGHTS, bias=BIAS, **attrs):
@@ -51,9 +52,9 @@ def quantized_attention(scale, mask=None, past=None, **attrs):
     return call("QAttention", *inputs, fed=(0, 5, 8), num_heads=2, **attrs)
 
 
-def rotary(x, positions, pairs, **attrs):
+def rotary(x, positions, pairs, op_type="RotaryEmbedding", **attrs):
     tables = floats(9, pairs), floats(9, pairs)[::-1]
-    return call("RotaryEmbedding", x, np.array(positions), *tables, fed=(0, 1), **attrs)
+    return call(op_type, x, np.array(positions), *tables, fed=(0, 1), **attrs)
 
 
 IDS, SEGMENTS = int32([4, 0, 6], [1, 1, 2]), int32([0, 0, 1], [0, 1, 1])
@@ -100,6 +101,13 @@ ATTENTION = [
     rotary(Q, [4], 2, num_heads=2, interleaved=1),
     rotary(Q, [[0, 1, 2], [8, 3, 3]], 1, num_heads=2, rotary_embedding_dim=2),
     rotary(floats(2, 3, 5, 4), [2], 2),
+    rotary(Q, [4], 2, num_heads=2, scale=0.5),
+    rotary(floats(2, 3, 32), PLACES, 8, "MRotaryEmbedding", num_heads=2, mrope_section=[2, 5, 1]),
+    rotary(
+        *(floats(2, 2, 3, 16), PLACES, 7, "MRotaryEmbedding"),
+        **{"num_heads": 2, "rotary_embedding_dim": 14, "interleaved": 1, "scale": 0.5},
+        **{"mrope_section": [4, 2, 1], "mrope_layout": 1},
+    ),
     embed(SEGMENTS, int32([1, 1, 0], [1, 0, 0])),
     embed(SEGMENTS, LEFT_PADDED, int32([4, 2, 0]), outputs=("y", "lengths", "total")),
     embed(None),
@@ -156,6 +164,7 @@ def test_attention_reaches_the_fused_kernel(model, inputs):
         (attention(past_present_share_buffer=1), "past_present_share_buffer is not supported"),
         (attention(np.ones((2, 1, 3, 3), np.int32)), "a mask of rank 4 is not supported"),
         (attention(qkv_hidden_sizes=[7, 7, 10]), "hidden size of 7 does not divide into 2 heads"),
+        (rotary(Q, [0], 2, num_heads=2, rotary_embedding_dim=2), "a table wider than what is"),
         (call("Attention", X, WEIGHTS), "lacks its attribute num_heads"),
         (multi_head(floats(2, 3, 2, 3, 4)), "packing the key or value into another input"),
         (multi_head(Q, K, V, *[None] * 3, *PAST, int32(1)), "past_sequence_length is not"),

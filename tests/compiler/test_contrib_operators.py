@@ -23,6 +23,7 @@ IMAGE, OUT = quantized(2, 4, 6, 6), (F(0.053), np.uint8(101))
 WIDE_OUT, SUMMED = (F(0.71), np.uint8(130)), ("y", "", "", "total")
 WEIGHTS = signed(8, 5, scale=scales(5))
 FILTERS, CONV = signed(6, 2, 3, 3, scale=scales(6)), {"group": 2, "pads": [1, 0, 1, 2]}
+STATEFUL, GATES = ("y", "state"), (-scales(2, 3, 2) * 20, scales(2, 3, 2) * 10)
 TO_FLOAT = onnx.helper.make_node("Cast", ["y"], ["z"], to=onnx.TensorProto.FLOAT)
 
 CALLS = [
@@ -75,6 +76,22 @@ CALLS = [
     call("GatedAdd", X, SKIP, floats(2, 3, 1)),
     call("SkipLayerNormalization", X, SKIP[0], GAIN),
     call("SimplifiedLayerNormalization", X, SKIP[0], domain="", axis=1),
+    call("CausalConvWithState", X, floats(3, 1, 4), outputs=STATEFUL),
+    call(
+        *("CausalConvWithState", X, floats(3, 1, 3), floats(3), floats(2, 3, 4)),
+        **{"outputs": STATEFUL, "activation": "silu", "dilation": 2},
+    ),
+    call(
+        *("LinearAttention", X, SKIP / 3, floats(2, 3, 6), floats(2, 2, 4, 3), *GATES),
+        **{"outputs": STATEFUL, "q_num_heads": 2, "kv_num_heads": 2},
+    ),
+    call(
+        *("LinearAttention", X, floats(2, 3, 4), floats(2, 3, 6)),
+        **{"outputs": STATEFUL, "q_num_heads": 2, "kv_num_heads": 1, "update_rule": "linear"},
+    ),
+    call("LinearAttentionGate", X, BIAS, -GAIN, SKIP, outputs=("y", "beta")),
+    call("GatedRMSNorm", X, floats(4), SKIP),
+    call("GatedRMSNorm", X, GAIN, SKIP, activation="sigmoid", epsilon=0.5),
     call("ExpandDims", X, np.int32(-2)),
     call("GatherND", X, np.array([[1, 2], [0, 1]], np.int32)),
     call("GridSample", floats(1, 2, 4, 4), floats(1, 3, 3, 2), padding_mode="border"),

@@ -6,12 +6,12 @@ from types import MappingProxyType
 
 import onnx
 
-from gerund.compiler.contrib import attention, early, embedding, fused, quantized
+from gerund.compiler.contrib import attention, early, embedding, fused, quantized, recurrent, rotary
 from gerund.compiler.contrib.body import Body
 from gerund.graph import Value
 
 _DOMAIN = "com.microsoft"
-_FAMILIES = (attention, early, embedding, fused, quantized)
+_FAMILIES = (attention, early, embedding, fused, quantized, recurrent, rotary)
 
 EXPANSIONS = MappingProxyType(
     {

@@ -245,22 +245,8 @@ def _multi_head_attention(
     return [result, key.name, value.name, body.cast(scores, body.dtype(q)) if body.wants(3) else ""]
 
 
-def _rotary(body: Body, x: str, positions: str, cos: str, sin: str) -> str:
-    settings = body.only("interleaved", "rotary_embedding_dim", "num_heads")
-    if not settings.get("num_heads") and body.rank(x) == 3:
-        hidden, pairs = body.fixed_size(x, 2), body.fixed_size(cos, 1)
-        body.refuse_if(not (hidden and pairs), "leaving out num_heads where the sizes vary")
-        settings["num_heads"] = (hidden or 0) // (2 * (pairs or 1))
-    if body.rank(positions) < 2:
-        # One number is the position of the first token.
-        steps = body.counting_to(body.op("Shape", x, start=-2, end=-1))
-        positions = body.op("Add", body.unsqueezed(steps, 0), body.reshaped(positions))
-    return body.op("RotaryEmbedding", x, cos, sin, positions, **settings)
-
-
 EXPANSIONS: tuple[tuple[str, Expansion], ...] = (
     ("Attention", _attention),
     ("MultiHeadAttention", _multi_head_attention),
     ("QAttention", _quantized_attention),
-    ("RotaryEmbedding", _rotary),
 )
