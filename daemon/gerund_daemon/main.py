@@ -20,15 +20,18 @@ from gerund_daemon.system.settings import Flags, read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    flags = Flags(**vars(_parser().parse_args(arguments)))
+    given = vars(_parser().parse_args(arguments))
+    only_check = given.pop("check")
+    flags = Flags(**given)
     os.umask(0o077)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         with _apart_from_others(flags) as flags, stderr_never_waiting():
             settings = read_settings(flags)
-            configure_logging(settings.log)
-            trio.run(serve, flags, settings)
+            if not only_check:
+                configure_logging(settings.log)
+                trio.run(serve, flags, settings)
     except* GerundError as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
@@ -61,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", type=Path, metavar="FILE", help="a TOML file of settings")
     add("--http", metavar="HOST:PORT", help="also serve the Open Inference Protocol and metrics")
     add("--grpc", metavar="HOST:PORT", help="also serve that protocol over gRPC")
+    add("--check", action="store_true", help="read the settings, and exit with 1 if they are bad")
     add("--loader", nargs=argparse.REMAINDER, default=(), help=argparse.SUPPRESS)
     add("--version", action="version", version=f"gerundd {version('gerund')}")
     return parser

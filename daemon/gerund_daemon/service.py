@@ -91,9 +91,11 @@ async def _reload_until_stopped(
         systemd.notify_reloading()
         try:
             _apply(await trio.to_thread.run_sync(read_settings, flags), manager)
+            status = ""
         except GerundError as error:
             log.error("reload_failed", reason=error)
-        systemd.notify("READY=1")
+            status = "The last reload failed, so the settings from before it are in force"
+        systemd.notify("READY=1", f"STATUS={status}")
 
 
 def _apply(new: Settings, manager: ModelManager) -> None:

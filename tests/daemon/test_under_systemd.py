@@ -1,6 +1,7 @@
 import shutil
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -28,12 +29,15 @@ def test_activation_readiness_watchdog_reload_and_stop(gem):
         assert next_notice(notices) == "READY=1"
         assert [next_notice(notices, skip=None) for _ in range(2)] == ["WATCHDOG=1"] * 2
 
-        for depth, config in ((5, "max_queue_depth = 5"), (5, "max_queue_dept = 6")):
+        for is_bad, config in enumerate(("max_queue_depth = 5", "max_queue_dept = 6")):
             daemon.config.write_text(f"[limits]\n{config}")
+            check = subprocess.run([*daemon.command, "--check"], capture_output=True, text=True)
+            assert (check.returncode, "unknown key" in check.stderr) == (is_bad, is_bad)
             daemon.process.send_signal(signal.SIGHUP)
             assert next_notice(notices).startswith("RELOADING=1\nMONOTONIC_USEC=")
-            assert next_notice(notices) == "READY=1"
-            assert client.status()["limits"]["max_queue_depth"] == depth
+            ready, status = next_notice(notices).split("\n")
+            assert (ready, "reload failed" in status) == ("READY=1", is_bad)
+            assert client.status()["limits"]["max_queue_depth"] == 5
         wait_until(lambda: "unknown key 'limits.max_queue_dept'" in daemon.log())
 
         client.load(gem("double"), device="emulator")

@@ -33,7 +33,7 @@ def staged(folder, scope, drop_ins):
     shutil.copytree(SYSTEMD / scope, folder, dirs_exist_ok=True)
     service = folder / "gerund.service"
     gerundd = Path(sys.executable).with_name("gerundd")
-    service.write_text(re.sub(r"ExecStart=\S+", f'ExecStart="{gerundd}"', service.read_text()))
+    service.write_text(re.sub(r"=\S+/gerundd\b", f'="{gerundd}"', service.read_text()))
     (folder / "gerund.service.d").mkdir()
     for name in drop_ins:
         shutil.copy(SYSTEMD / "drop-ins" / name, folder / "gerund.service.d")
@@ -56,6 +56,13 @@ def system_calls(names):
         return set().union(*map(expand, members))
 
     return set().union(*map(expand, names))
+
+
+@pytest.mark.parametrize("scope", ["system", "user"])
+def test_a_reload_checks_the_settings_that_the_daemon_was_started_with(scope):
+    (start,) = values(f"{scope}/gerund.service", "ExecStart")
+    reload = values(f"{scope}/gerund.service", "ExecReload")
+    assert reload == [f"{start} --check", "kill -HUP $MAINPID"]
 
 
 @needs_systemd
