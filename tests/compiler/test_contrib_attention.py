@@ -135,6 +135,10 @@ def test_multi_head_attention_gives_its_masked_scores():
     assert_like_onnxruntime(model, inputs, "emulator")
 
 
+def test_a_mask_of_one_column_hides_nothing():
+    assert_like_onnxruntime(*attention(int32([0], [1]), mask_filter_value=-3e38), "emulator")
+
+
 def test_rotary_heads_are_counted_from_the_tables():
     assert_like_onnxruntime(*rotary(Q, [1], 2), "emulator")
 
@@ -165,6 +169,7 @@ def test_attention_reaches_the_fused_kernel(model, inputs):
         (attention(np.ones((2, 1, 3, 3), np.int32)), "a mask of rank 4 is not supported"),
         (attention(qkv_hidden_sizes=[7, 7, 10]), "hidden size of 7 does not divide into 2 heads"),
         (rotary(Q, [0], 2, num_heads=2, rotary_embedding_dim=2), "a table wider than what is"),
+        (multi_head(Q, K, V, *[None] * 3, *PAST), "a past without a present is not supported"),
         (call("Attention", X, WEIGHTS), "lacks its attribute num_heads"),
         (multi_head(floats(2, 3, 2, 3, 4)), "packing the key or value into another input"),
         (multi_head(Q, K, V, *[None] * 3, *PAST, int32(1)), "past_sequence_length is not"),

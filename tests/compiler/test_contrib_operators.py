@@ -3,8 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from gerund.compiler import compile_model
+from gerund.compiler.contrib import EXPANSIONS
+from gerund.compiler.contrib.attributes import KNOWN_ATTRIBUTES
 from tests.compiler.contrib_calls import (
     F,
     assert_like_onnxruntime,
@@ -162,6 +165,15 @@ def test_integer_sums_that_stay_integers_stay_exact():
     np.testing.assert_array_equal(run(model, inputs)["y"], run_onnxruntime(model, inputs)["y"])
 
 
+def test_the_known_attributes_are_those_of_onnxruntimes_definitions():
+    defined = {
+        schema.name: set(schema.attributes)
+        for schema in get_all_operator_schema()
+        if (schema.domain, schema.name) in EXPANSIONS and schema.attributes
+    }
+    assert defined == KNOWN_ATTRIBUTES
+
+
 def dynamic_lstm(x, **attrs):
     directions = 1 + (attrs.get("direction") == "bidirectional")
     (w, w_scale, w_zero), (r, r_scale, r_zero) = (
@@ -187,6 +199,14 @@ def test_a_dynamic_lstm_then_differs_by_less_than_a_step_of_the_hidden_state():
     ("case", "message"),
     [
         (call("SkipLayerNormalization", X, X, GAIN, outputs=("y", "mean")), "output 1 is not"),
+        (
+            call("QuickGelu", X, beta=2.0),
+            "unsupported: QuickGelu 'QuickGelu': the attribute 'beta'",
+        ),
+        (
+            call("QLinearAveragePool", *IMAGE, *OUT, ceil_mode=1, count_include_pad=1),
+            "ceil_mode with count_include_pad is not supported",
+        ),
         (call("GatedAdd", X, X, X, floats(8, 1)), "gate_weight is not supported"),
         (call("FusedConv", X, floats(4, 3, 2), activation="Exp"), "activation 'Exp' is not"),
         (call("FusedMatMul", X), "'FusedMatMul' is malformed: its 1 inputs do not fit"),

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import onnx
 
 from gerund.compiler.contrib import attention, early, embedding, fused, quantized, recurrent, rotary
+from gerund.compiler.contrib.attributes import KNOWN_ATTRIBUTES
 from gerund.compiler.contrib.body import Body
 from gerund.graph import Value
 
@@ -31,6 +32,8 @@ def expansion(
     if expand is None:
         return None
     body = Body(call, inputs)
+    unknown = sorted(body.attrs.keys() - KNOWN_ATTRIBUTES.get(call.op_type, ()))
+    body.refuse_if(unknown, f"the attribute {', '.join(map(repr, unknown))}")
     try:
         inspect.signature(expand).bind(body, *body.arguments)
     except TypeError as error:

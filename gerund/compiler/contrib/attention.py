@@ -161,6 +161,8 @@ def _self_attention(
             for half, new in enumerate((key, value))
         )
     mask, bias = masks
+    if mask and body.rank(mask) == 2 and body.fixed_size(mask, 1) == 1:
+        mask = ""  # It treats all of a row's keys alike.
     result, _ = _attend(body, query, key, value, _mask(body, x, x, past, mask), bias, like)
     if not body.wants(1):
         return [result]
@@ -225,6 +227,8 @@ def _multi_head_attention(
     body.refuse_if(not (k and v), "packing the key or value into another input")
     body.refuse_if(shared_length, "past_sequence_length")
     body.refuse_if(beams, "cache_indirection")
+    # ONNX Runtime would ignore the past.
+    body.refuse_if(past_key and not (body.wants(1) and body.wants(2)), "a past without a present")
     shifts = [""] * 3
     if bias:
         # The value may be of another size than the query and key.

@@ -37,6 +37,9 @@ def _channels_first(body: Body, x: str, is_last: object, compute: Callable[[str]
 
 def _on_reals(op_type: str, operands: int, *attributes: str) -> Expansion:
     def expand(body: Body, first: str, *rest: str) -> str:
+        # ONNX Runtime would count what overhangs the padding, which AveragePool does not.
+        overhangs = body.attrs.get("ceil_mode") and body.attrs.get("count_include_pad")
+        body.refuse_if(overhangs, "ceil_mode with count_include_pad")
         *others, scale, zero = (*rest, "")[: 3 * operands + 1]
 
         def compute(x: str) -> str:
