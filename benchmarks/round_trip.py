@@ -7,16 +7,21 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
 
+import grpc
 import msgpack
 import numpy as np
 import onnx
 import onnx.parser
 import trio
+import tritonclient.grpc
 import tritonclient.http
+from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.setting import Setting
-from tests.daemon.fronts import FrontsDaemon
+from tests.daemon.fronts import FrontsDaemon, grpc_request
 
 MODEL = '<ir_version: 9, opset_import: ["" : 18]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
 READ_SIZE = 1 << 16
@@ -77,9 +82,14 @@ def http_json(sock: socket.socket, x: np.ndarray) -> np.ndarray:
     return np.array(output["data"], np.float32).reshape(output["shape"])
 
 
-def triton_http(client: tritonclient.http.InferenceServerClient, x: np.ndarray) -> np.ndarray:
-    given = tritonclient.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
+def triton_infer(protocol: ModuleType, client: Any, x: np.ndarray) -> np.ndarray:
+    given = protocol.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
     return client.infer("relu", [given]).as_numpy("y")
+
+
+def grpc_stub(stub: service_pb2_grpc.GRPCInferenceServiceStub, x: np.ndarray) -> np.ndarray:
+    answer = stub.ModelInfer(grpc_request("relu", {"x": x}))
+    return np.frombuffer(answer.raw_output_contents[0], np.float32).reshape(answer.outputs[0].shape)
 
 
 def round_trips(setting: Setting) -> Iterator[str]:
@@ -101,13 +111,18 @@ def round_trips(setting: Setting) -> Iterator[str]:
         kept = stack.enter_context(daemon.connect())
         triton = tritonclient.http.InferenceServerClient(f"127.0.0.1:{daemon.port}")
         stack.enter_context(triton)
+        channel = stack.enter_context(grpc.insecure_channel(daemon.grpc_address))
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        remote = stack.enter_context(tritonclient.grpc.InferenceServerClient(daemon.grpc_address))
         # Each side, and the side that it is held against.
         sides = {
             "bare relay": (bare, "bare relay"),
             "socket": (lambda: client.infer("relu", {"x": x})["y"], "bare relay"),
             "HTTP, binary": (lambda: http_binary(kept, x), "socket"),
             "HTTP, JSON": (lambda: http_json(kept, x), "socket"),
-            "tritonclient.http": (lambda: triton_http(triton, x), "socket"),
+            "tritonclient.http": (lambda: triton_infer(tritonclient.http, triton, x), "socket"),
+            "gRPC": (lambda: grpc_stub(stub, x), "socket"),
+            "tritonclient.grpc": (lambda: triton_infer(tritonclient.grpc, remote, x), "socket"),
         }
         assert all((call() == x).all() for call, _ in sides.values())
         blocks = [
