@@ -17,7 +17,7 @@ class TaskHandler:
         self.task_id = task_id
 
     def release(self) -> None:
-        """Safe in any state, twice too."""
+        """Free what the handler holds. Safe at any point, and to call twice."""
         self.task_id = None
 
 

@@ -49,7 +49,7 @@ def run_host_task(
         if buffer and result is not None:
             if result.shape != buffer.shape:
                 raise AssertionError(
-                    f"{task.node} made the shape {result.shape}; its rule said {buffer.shape}"
+                    f"{task.node} made the shape {result.shape}; its shape rule said {buffer.shape}"
                 )
             buffer_array(buffer, arena, slots)[...] = result
     if watch and task.node.body:

@@ -28,7 +28,7 @@ def decode(header: gem_pb2.Model, weights: memoryview) -> CompiledModel:
     validate_graph(graph)
     validate_graph(source)
     if _interface(graph) != _interface(source):
-        raise ValueError("its two graphs differ in their inputs or outputs")
+        raise ValueError("its optimised and source graphs differ in their inputs or outputs")
     shapes = [{entry.name: tuple(entry.sizes) for entry in s.inputs} for s in header.shapes]
     for shape_set in shapes:
         check_shape_set(graph, shape_set, Code.INVALID_MODEL)
@@ -41,7 +41,11 @@ def _interface(graph: Graph) -> object:
 
 
 def _tensors(header: gem_pb2.Model, weights: memoryview) -> list[Array]:
-    """Small ones are copied: reading a bias in place would map its packed neighbours in again."""
+    """The file's tensors. Large ones are mapped, and small ones copied.
+
+    Reading a bias in place would bring back into memory the pages of the weights around it, which
+    were dropped after packing.
+    """
     tensors = [_tensor(message, weights) for message in header.tensors]
     small = [
         index

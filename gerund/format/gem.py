@@ -63,7 +63,9 @@ def gem_parts(model: CompiledModel) -> list[memoryview]:
     message, blobs = encode(model)
     header = message.SerializeToString(deterministic=True)
     if len(header) > _LARGEST_HEADER:
-        raise GerundError(Code.RESOURCE_EXHAUSTED, "the graph is too large for a .gem header")
+        sizes = f"it takes {len(header):,} bytes, and the limit is {_LARGEST_HEADER:,}"
+        problem = f"the graph is too large for a .gem header: {sizes}"
+        raise GerundError(Code.RESOURCE_EXHAUSTED, problem)
     weights_size = sum(aligned(blob.size) for blob in blobs)
     preamble = PREAMBLE.pack(MAGIC, _version_for(model), len(header), weights_size)
     digest = hashlib.sha256(preamble)
@@ -112,7 +114,10 @@ class GemFile:
 
 @contextmanager
 def opened_gem(path: str | os.PathLike[str]) -> Iterator[GemFile]:
-    """Hashes on another core meanwhile. A mismatch replaces any error, which it explains."""
+    """Open the file for a block, while another thread verifies its checksum.
+
+    A wrong checksum replaces any error that the block raises, since damage is then the cause.
+    """
     with Path(path).open("rb") as file:
         gem = _map(file)
     mapping, digest = gem.content, hashlib.sha256(gem.content[: PREAMBLE.size])

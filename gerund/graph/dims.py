@@ -14,7 +14,7 @@ _UNKNOWN_MARK = "\0"
 
 
 class NotStatic(Exception):
-    """A rule asked for something that is known only once a request has arrived."""
+    """A shape rule asked for the value of a size that only a request will tell."""
 
 
 class _Derived(str):
@@ -146,7 +146,10 @@ def mentions(dim: Dim, size: Symbol) -> bool:
 
 
 def any_integer(size: Symbol) -> Dim:
-    """A function of `size` that may be negative, unlike a factor: the difference of two."""
+    """An unknown integer that depends on `size` and may be negative.
+
+    A plain symbol is taken to be 0 or more, so this is the difference of two.
+    """
     return size - Symbol.derived("negative part", size)
 
 

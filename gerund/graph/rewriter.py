@@ -9,8 +9,10 @@ from gerund.graph.ir import Graph, Node, Value, copy_node, copy_value
 
 
 class Rewriter:
-    """Where a graph has an Assign or a control edge, a node that ran before another still does
-    after each edit, through new control edges if need be. Elsewhere order cannot be observed.
+    """Edits a graph for the passes, without changing the order of what it does to variables.
+
+    If the graph has an Assign or a control edge, a node that ran before another still does after
+    each edit, through new control edges if need be. In any other graph, order cannot be observed.
     """
 
     def __init__(self, graph: Graph) -> None:

@@ -22,7 +22,7 @@ def derive_constants(graph: Graph) -> None:
             # A node that fails stays, and is reported by the run that reaches it.
             with contextlib.suppress(GerundError):
                 results = evaluate(node, [v.constant if v else None for v in node.inputs])
-                # So does an overflow, for the guard to name.
+                # A node that overflows stays too, so that the overflow guard can name it.
                 if any(map(_would_trip_guard, node.outputs, results)):
                     continue
                 graph.remove(node)

@@ -28,7 +28,7 @@ class Check(Enum):
 
 
 def check_for(value: Value) -> Check:
-    """What the guard looks for where this value is stored or absorbed."""
+    """Which numbers in this value trip the overflow guard."""
     if value.dtype not in FLOAT_TYPES or value.cleaned:
         return Check.NONE
     return Check.MASKED if value.masked else Check.FINITE
@@ -51,7 +51,7 @@ class Term:
     index: int = 0
     # For `CONSTANT`. Bytes, so that 0.0 differs from -0.0 and NaN equals itself.
     literal: bytes = b""
-    # Applies to this term's value as it is held, because a later term could hide it.
+    # The overflow guard's check of this term, needed where a later term could hide a NaN or Inf.
     check: Check = Check.NONE
 
     def param(self, name: str) -> Any:
@@ -71,7 +71,7 @@ class Expression:
     """
 
     terms: tuple[Term, ...]
-    # Applies to the output after it is rounded to `dtype`.
+    # The overflow guard's check of the output, after it is rounded to `dtype`.
     stored: Check
 
     @property

@@ -11,12 +11,12 @@ _MOVERS = frozenset({
     "GatherElements", "GatherND", "Identity", "Pad", "Reshape", "ScatterElements", "ScatterND",
     "Slice", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze", "Where",
 })  # fmt: skip
-# These may take scores in which some are -inf already, at that input.
+# (operator, input) pairs that may be given scores of which some are already -inf.
 _RESCALERS = frozenset({("Div", 0), ("LogSoftmax", 0), ("Mul", 0), ("Mul", 1), ("Sub", 0)})
 
 
 def mark_fillers(graph: Graph) -> None:
-    """Follow each constant of infinities and zeros until something other than a move reads it.
+    """Mark fillers, constants of only infinities and zeros, and the values they are copied into.
 
     A weight that holds an infinity among other numbers is no filler, and trips the guard.
     """
@@ -58,7 +58,7 @@ def _literal(value: Value) -> Array | None:
 def _is_filler(numbers: Array) -> bool:
     if numbers.dtype not in FLOAT_TYPES or not numbers.size:
         return False
-    # The first element settles it for nearly every weight, whose pages then stay unread.
+    # One element rules out nearly every weight, so the rest is never read from the file.
     if 0 < abs(numbers.flat[0]) < np.inf:
         return False
     infinite = np.isinf(numbers)

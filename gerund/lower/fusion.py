@@ -57,7 +57,7 @@ class Fuser:
         )
 
     def is_planned(self, value: Value) -> bool:
-        """Whether the planner knows the value's contents."""
+        """Whether the planner computes the value from shapes, so that no task does."""
         return value.constant is not None or value.producer in self._planned
 
     def producer(self, value: Value, *op_types: str) -> Node | None:
@@ -120,8 +120,9 @@ class Fuser:
         for value in swallowed:
             if self.graph.is_output(value) or any(user not in inside for user, _ in value.uses):
                 return False
-        # A lone output depends on every member, so a path from it back in would be a cycle already.
-        # So does the first output, if members read the others and no other node does.
+        # Fusing makes a cycle if an output leads, through outside nodes, back to a member. That
+        # cannot happen if only one member's outputs leave the fusion: it depends on all the others,
+        # so the graph would have had the cycle already.
         if all(v.consumers and inside.issuperset(v.consumers) for v in outputs[1:]):
             return True
         return len({value.producer for value in outputs}) == 1 or not _may_feed_itself(inside)
@@ -129,7 +130,8 @@ class Fuser:
 
 def _may_feed_itself(inside: set[Node]) -> bool:
     sources = [set(node.predecessors()) for node in inside]
-    # What all the first members read comes before every member.
+    # The search goes backwards from the members' inputs. It can skip a node that feeds every member
+    # at the start of the fusion, since no member can come before such a node.
     seen = set.intersection(*(nodes for nodes in sources if nodes.isdisjoint(inside)))
     pending = list(set.union(*sources) - inside - seen)
     while pending and len(seen) < _LONGEST_CYCLE_SEARCH:

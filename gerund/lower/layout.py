@@ -12,9 +12,9 @@ from gerund.lower.target import Target
 
 _CONVOLUTIONS = frozenset({"Conv", "ConvTranspose"})
 _SHUFFLE = "ChannelShuffle"
-# Worth a change of layout on their own.
+# Operators that gain enough from channels-last memory to pay for converting their input.
 _WINDOWED = _CONVOLUTIONS | {"MaxPool", "AveragePool", "LRN", "Resize", "Upsample", _SHUFFLE}
-# Work in whichever layout arrives, as elementwise operators do.
+# Operators that work in whichever layout their input has, as elementwise ones do.
 _INDIFFERENT = frozenset({
     "BatchNormalization", "InstanceNormalization", "GroupNormalization", "GlobalAveragePool",
     "GlobalMaxPool", "Concat", "Split", "Slice", "Pad", "Transpose", "ReduceMean", "ReduceSum",
@@ -164,7 +164,7 @@ def _has_few_channels(image: Value) -> bool:
 
 
 def _wanted_channels_last(nodes: Sequence[Node]) -> set[Value]:
-    """The values that reach a windowed operator through nothing that minds the layout."""
+    """The values that reach a convolution or pool through operators that take any layout."""
     wanted: set[Value] = set()
     for node in reversed(nodes):
         passes_on = _is_indifferent(node) and node.op_type != "Transpose"

@@ -39,7 +39,7 @@ def permutation(transpose: Node) -> tuple[int, ...] | None:
 
 
 def stand_in(like: Value) -> Value:
-    """A value inside one ONNX operator, which no graph holds."""
+    """A value of the same type, in no graph, for a result inside one ONNX operator."""
     return Value(like.name, like.dtype, like.shape)
 
 

@@ -15,7 +15,7 @@ _MOST_INTEGERS = 64
 
 
 def planned_nodes(graph: Graph) -> set[Node]:
-    """They cost no task, so fusion and layout must leave them alone.
+    """The nodes that the planner computes from shapes. Fusion and layout leave them alone.
 
     A value that changes with the request's sizes is planned only if it decides a shape, or is a
     few integers that a size program can compute. Masks and positions are left to tasks.

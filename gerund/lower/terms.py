@@ -39,7 +39,7 @@ _DEFAULTS: Mapping[str, Mapping[str, float | int | str]] = MappingProxyType(
         "ThresholdedRelu": {"alpha": 1.0},
     }
 )
-# A non-finite argument always makes these non-finite. Every other operator may hide one.
+# Operators whose result is NaN or Inf whenever an argument is. Any other may hide it.
 _PASS_ON = frozenset(
     {"Abs", "Add", "Cast", "Ceil", "Div", "Floor", "Mul", "Neg", "Round", "Sqrt", "Sub"}
 )
@@ -183,7 +183,11 @@ class _Builder:
 
 
 def _place_checks(terms: Sequence[Term], checks: Sequence[Check], stored: Check) -> Expression:
-    """Check what could be hidden, unless a later check is sure to see its effect."""
+    """Choose the terms that the overflow guard checks.
+
+    Most operators pass a NaN or Inf on, so a check of their result covers their arguments. A term
+    needs its own check where the next one could make it finite, as Sigmoid does to Inf.
+    """
     hidden: set[int] = set()
     seen_later = {len(terms) - 1} if stored is Check.FINITE else set()
     placed = list(terms)
@@ -199,7 +203,8 @@ def _place_checks(terms: Sequence[Term], checks: Sequence[Check], stored: Check)
             elif position in seen_later:
                 seen_later.add(arg)
             elif checks[position] is not checks[arg] or term.op == "Neg":
-                # What the guard lets pass here, it would not let pass in the argument.
+                # The result may be a masked score, whose check allows -inf. That check would miss
+                # an infinity that is not allowed in the argument.
                 hidden.add(arg)
     return Expression(tuple(placed), stored)
 

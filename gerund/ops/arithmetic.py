@@ -92,7 +92,7 @@ def _equal_dims(a: Dim, b: Dim) -> bool:
 
 def _on_dims(function: Callable[[Dim, Dim], object]) -> Callable[..., Array]:
     def rule(node: Node, a: Operand, b: Operand) -> Array:
-        # Narrower integers would wrap around where symbols do not.
+        # Symbols never wrap around, so shape arithmetic is not followed in narrower integers.
         if dtype_of(node) not in INDEX_TYPES:
             raise NotStatic
         return np.asarray(np.frompyfunc(function, 2, 1)(content(a), content(b)), object)

@@ -19,7 +19,7 @@ from gerund.ops.core.rules import (
 
 
 def _gathered_shape(node: Node, x: Operand, parts: Operand | None = None) -> Shape:
-    """Without `parts`, the size of each rank's part along the axis, all are as large as this."""
+    """`parts` lists each rank's size along the axis. Without it, all are as large as this one."""
     axis, count = axis_of(node, len(x.shape)), required(node, "rank_count")
     if parts is None:
         return sizes_of(replaced(x.shape, axis, x.shape[axis] * count))

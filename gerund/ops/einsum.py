@@ -21,7 +21,7 @@ def _term_labels(term: str, rank: int | None, spread: int = 0) -> list[_Label]:
     """The label of each axis. For the output, which has no given rank, "..." is `spread` axes."""
     match = _TERM.fullmatch(term)
     if not match:
-        raise ValueError(f"{term!r} is not a term of an equation")
+        raise ValueError(f"the equation's term {term!r} is not letters with at most one '...'")
     before, dots, after = match.groups()
     if rank is not None:
         spread = rank - len(before) - len(after)

@@ -52,7 +52,7 @@ def _whole(number: Any) -> Any:
 def _range_shape(node: Node, start: Operand, limit: Operand, delta: Operand) -> Shape:
     first, last, step = single(start, "start"), single(limit, "limit"), single(delta, "delta")
     if step == 0:
-        raise ValueError("delta is 0")
+        raise ValueError("delta is 0, so the range would never end")
     if start.value is None or limit.value is None or delta.value is None:
         return (Symbol.unknown(),)
     if Symbol in (type(first), type(last), type(step)):

@@ -127,9 +127,10 @@ def _slice_bounds(
         listed = node.attrs.get("axes", range(len(first)))
     strides = vector(steps, "steps") if steps else [1] * len(first)
     if not len(first) == len(last) == len(listed) == len(strides):
-        raise ValueError("starts, ends, axes and steps differ in length")
+        lengths = f"{len(first)}, {len(last)}, {len(listed)} and {len(strides)}"
+        raise ValueError(f"starts, ends, axes and steps differ in length: {lengths}")
     if 0 in strides:
-        raise ValueError("a step is 0")
+        raise ValueError(f"a step is 0, in steps {format_shape(tuple(strides))}")
     bounds = zip(first, last, strides, strict=True)
     return dict(zip(normal_axes(listed, len(x.shape)), bounds, strict=True))
 
@@ -207,7 +208,8 @@ def _expand(node: Node, x: Array, target: Array) -> Array:
 def _tile_shape(node: Node, x: Operand, repeats: Operand) -> Shape:
     counts = vector(repeats, "repeats")
     if len(counts) != len(x.shape):
-        raise ValueError(f"{len(counts)} repeats do not fit {format_shape(x.shape)}")
+        shape = format_shape(x.shape)
+        raise ValueError(f"repeats has {len(counts)} entries; {shape} needs one for each axis")
     return tuple(dim * count for dim, count in zip(x.shape, sizes_of(counts), strict=True))
 
 

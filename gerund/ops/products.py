@@ -35,7 +35,8 @@ def gemm_parameters(node: Node) -> GemmParameters:
 
 def product_shape(a: Shape, b: Shape) -> Shape:
     if not a or not b:
-        raise ValueError("a scalar has no matrix product")
+        shapes = f"{format_shape(a)} by {format_shape(b)}"
+        raise ValueError(f"cannot multiply {shapes}: a scalar has no matrix product")
     if differ(a[-1], b[-2 if len(b) > 1 else 0]):
         raise ValueError(
             f"cannot multiply {format_shape(a)} by {format_shape(b)}: the inner sizes differ"

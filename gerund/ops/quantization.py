@@ -62,7 +62,8 @@ def _quantized_dtype(node: Node) -> DType:
     if not node.optional_input(2):
         return _UINT8 if declared is None else declared
     if declared is not None and declared != dtype_of(node, 2):
-        raise GerundError(Code.INVALID_MODEL, f"{node}: output_dtype is not the zero point's type")
+        problem = f"output_dtype is {declared}, but the zero point's type is {dtype_of(node, 2)}"
+        raise GerundError(Code.INVALID_MODEL, f"{node}: {problem}")
     return dtype_of(node, 2)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gerund.graph import Array, DType, Node, Shape, Symbol
+from gerund.graph import Array, DType, Node, Shape, Symbol, format_shape
 from gerund.ops.convolution import overlap_add
 from gerund.ops.core.cuts import along_other_axes, by_batch
 from gerund.ops.core.operator import Operand, Operator, dtype_of
@@ -153,7 +153,10 @@ def _cache_shape(node: Node, cache: Operand, update: Operand, at: Operand | None
     expect_shape(update, replaced(cache.shape, axis, Symbol.unknown()), "the update")
     expect_shape(at, cache.shape[:1], "write_indices")
     if axis == 0 or below(cache.shape[axis] - update.shape[axis], 0):
-        raise ValueError(f"the update does not fit along axis {axis} of the cache")
+        raise ValueError(
+            f"the update {format_shape(update.shape)} does not fit along axis {axis} "
+            f"of the cache {format_shape(cache.shape)}"
+        )
     return cache.shape
 
 

@@ -47,7 +47,7 @@ def _mode(node: Node) -> str:
 
 
 def blends(node: Node) -> bool:
-    """Takes any mode, so that it is the shape rule that refuses a wrong one."""
+    """Whether outputs mix several inputs. An unknown mode is left for the shape rule to refuse."""
     return bool(node.attrs.get("mode", "nearest") != "nearest")
 
 
@@ -100,7 +100,7 @@ def _stretches(node: Node, x: Operand, *others: Operand | None) -> list[_Stretch
     if given is None or (scales and sizes):
         raise ValueError("exactly one of scales and sizes must be given")
     if len(vector(given, "scales or sizes")) != len(axes):
-        raise ValueError(f"{given.shape[0]} scales or sizes do not fit {len(axes)} axes")
+        raise ValueError(f"scales or sizes has {given.shape[0]} entries for {len(axes)} axes")
     if scales:
         chosen = list(map(_scaled, dims, map(float, scales.array().tolist()), regions))
     else:

@@ -50,7 +50,7 @@ def _dft_extent(
     )
     along = normal_axis(given, len(x.shape))
     if along == len(x.shape) - 1:
-        raise ValueError("the last axis holds the parts of a number, so it cannot be transformed")
+        raise ValueError(f"axis {along} holds the real and imaginary parts, not the signal")
     size = x.shape[along]
     if node.attrs.get("inverse", 0) and node.attrs.get("onesided", 0):
         size = 2 * (size - 1)

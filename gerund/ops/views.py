@@ -35,7 +35,10 @@ def _reshape_shape(node: Node, x: Operand, target: Operand) -> Shape:
             dims[axis] = Symbol.unknown()
         elif dim == 0 and not node.attrs.get("allowzero", 0):
             if axis >= len(x.shape):
-                raise ValueError(f"{format_shape(x.shape)} has no axis {axis} for the 0 to copy")
+                raise ValueError(
+                    f"the 0 in {format_shape(asked)} copies the size of axis {axis}, "
+                    f"but {format_shape(x.shape)} has no axis {axis}"
+                )
             dims[axis] = x.shape[axis]
     size = _count(x.shape)
     if -1 in dims:
@@ -97,9 +100,9 @@ def _unsqueeze_shape(node: Node, x: Operand, axes: Operand | None = None) -> Sha
 
 
 def _view_cuts(node: Node, x: Operand, *others: Operand | None) -> Iterator[Cut]:
-    """Two axes correspond if as many elements lie before each."""
+    """A cut goes through a reshape between two axes if as many elements lie before each."""
     if node.op_type == "Squeeze" and not (any(others) or node.attrs.get("axes")):
-        # It would also drop the axis of a part that happens to have one row.
+        # A Squeeze without axes would also drop the axis of a part that happens to have one row.
         return
     shape, stated = result_shape(node), 1 if node.op_type == "Reshape" else None
     for old, new in product(range(len(x.shape)), range(len(shape))):

@@ -15,7 +15,7 @@ def user_socket() -> Path:
 
 
 def is_ours(path: Path) -> bool:
-    """Anyone can make a folder in /tmp first, so what is found there proves nothing."""
+    """Whether this user owns the path. In /tmp, another user could have made it first."""
     try:
         return path.lstat().st_uid == os.getuid()
     except OSError:

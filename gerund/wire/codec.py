@@ -45,7 +45,7 @@ class Encoder:
 
 
 class Decoder:
-    """Bytes in, frames out.
+    """Splits the bytes of a connection into frames. It does no I/O itself.
 
     Bytes that are no frame raise `protocol_error`, after which the stream is useless. A frame
     that only passes a limit comes out at once with a `refusal`, and the stream goes on.

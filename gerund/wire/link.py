@@ -103,7 +103,8 @@ class Link:
             if frame.header.get("files") is not None:
                 self._attach_files(frame)
         if len(self._files) > MAX_FILES:
-            raise GerundError(Code.PROTOCOL_ERROR, "descriptors came that no frame announced")
+            message = f"{len(self._files)} file descriptors came that no frame announced"
+            raise GerundError(Code.PROTOCOL_ERROR, message)
         return frames
 
     def close(self) -> None:
@@ -115,7 +116,9 @@ class Link:
     def _attach_files(self, frame: Frame) -> None:
         count = frame.header["files"]
         if type(count) is not int or not 0 <= count <= min(len(self._files), MAX_FILES):
-            raise GerundError(Code.PROTOCOL_ERROR, "a frame announced descriptors that never came")
+            counts = f"it names {count!r:.20}, and {len(self._files)} came"
+            message = f"a frame announced descriptors that never came: {counts}"
+            raise GerundError(Code.PROTOCOL_ERROR, message)
         frame.files = self._files[:count]
         del self._files[:count]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 MAGIC = b"\x89GEM\r\n\x1a\n"
 # Where the SHA-256 of all the file's other bytes lies.
 CHECKSUM = slice(32, 64)
-# A smaller file is uploaded again sooner than it is recognised.
+# Uploading a smaller file is quicker than asking whether the daemon already has it.
 SMALLEST_REUSED_BYTES = 8 << 20
 
 

@@ -68,7 +68,7 @@ def optional_list(fields: Fields, key: str, kind: type[T]) -> list[T] | None:
 
 
 def check_keys(field: str, keys: Iterable[object]) -> None:
-    """For a sender: a map with other keys than strings would cost it the whole connection."""
+    """Refuse a map with keys that are not strings, for which the peer would drop the connection."""
     for key in keys:
         if not isinstance(key, str):
             raise GerundError(Code.INVALID_ARGUMENT, f"{field!r} needs names as keys, not {key!r}")

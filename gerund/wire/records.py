@@ -25,7 +25,7 @@ NO_TASK = -1
 
 @dataclass(slots=True)
 class Stats:
-    """Over the finite elements. With none, `min`, `max` and `mean` are NaN."""
+    """A tensor's statistics, over its finite elements. With none, min, max and mean are NaN."""
 
     min: float
     max: float

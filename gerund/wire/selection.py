@@ -74,10 +74,12 @@ class Selection:
             _check_number("queue_bytes", self.queue_bytes, 1, 2**62)
         for name in ("buffers", "lossless", "overflow", "profile"):
             if not isinstance(getattr(self, name), bool):
-                raise _invalid(f"{name} must be true or false")
+                raise _invalid(f"{name} must be true or false, not {getattr(self, name)!r:.60}")
         if self.steps is not None:
             if not isinstance(self.steps, str):
-                raise _invalid("steps must be a string such as '0|5|10-20'")
+                raise _invalid(
+                    f"steps must be a string such as '0|5|10-20', not {self.steps!r:.60}"
+                )
             Steps(self.steps)
         if self.overflow and self.profile:
             raise _invalid("overflow and profile need a subscription each")
@@ -100,9 +102,12 @@ def _patterns(name: str, given: object) -> tuple[str, ...]:
     if not isinstance(patterns, list | tuple | set) or not all(
         isinstance(pattern, str) for pattern in patterns
     ):
-        raise _invalid(f"{name} must be a list of strings")
+        raise _invalid(f"{name} must be a list of strings, not {given!r:.60}")
     if len(patterns) > MOST_PATTERNS or any(len(p) > LONGEST_PATTERN for p in patterns):
-        raise _invalid(f"{name} takes {MOST_PATTERNS} patterns of {LONGEST_PATTERN} characters")
+        raise _invalid(
+            f"{name} takes at most {MOST_PATTERNS} patterns of {LONGEST_PATTERN} characters; "
+            f"got {len(patterns)}, the longest with {max(map(len, patterns))}"
+        )
     return tuple(patterns)
 
 

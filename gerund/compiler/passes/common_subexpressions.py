@@ -11,7 +11,7 @@ from gerund.graph.pass_driver import Pass, Rule
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import effective_type
 
-# Larger constants are the same only if they are one value.
+# Larger constants are not compared by content, only by identity.
 _LARGEST_COMPARED_BYTES = 1024
 
 
@@ -50,7 +50,7 @@ def _input_key(value: Value | None) -> Hashable:
 
 
 def _key(setting: Any) -> Hashable:
-    """Bytes and text tell 0.0 from -0.0, which `==` does not."""
+    """A hashable form of an attribute that tells 0.0 from -0.0, which `==` does not."""
     if isinstance(setting, np.ndarray):
         content = tuple(setting.flat) if setting.dtype.hasobject else setting.tobytes()
         return setting.dtype, setting.shape, content

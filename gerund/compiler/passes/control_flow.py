@@ -24,7 +24,7 @@ def _take_branch(rewriter: Rewriter, node: Node) -> bool:
 
 
 def _trim_captures(rewriter: Rewriter, node: Node) -> bool:
-    """Drop those that no subgraph reads, and move those that are constant inside."""
+    """Drop the captured outer values that no subgraph reads, and move constant ones inside."""
     inputs = list(node.inputs)
     # Counted from the end, where captures lie in both the node and its subgraphs.
     for position in range(-node.attrs.get("captures", 0), 0):

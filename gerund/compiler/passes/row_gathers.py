@@ -99,7 +99,8 @@ class _Simplifier:
             return False
         if search and kind(search) in ("ArgMax", "ArgMin") and (among := search.input(0).shape):
             return among[axis_of(search, len(among))] == width
-        # A column that all rows share could reach into the next row, but would fail in the last.
+        # If all rows share their columns, one that is too large is out of range in the last row. So
+        # the model fails with or without the rewrite.
         bounds = self._range_of(columns)
         return columns.shape[0] == 1 and all(d is not None and is_nonnegative(d) for d in bounds)
 

@@ -34,7 +34,7 @@ class _Simplifier:
             self._note_sizes(value)
 
     def __call__(self, node: Node) -> bool:
-        # A second visit would see origins that lie after the node.
+        # On a second visit, `_origins` would hold values computed after this node.
         if node not in self._unvisited:
             return False
         self._unvisited.remove(node)
@@ -57,7 +57,7 @@ class _Simplifier:
         value = node.output
         if content.dtype != object:
             if all(given is None or given.constant is not None for given in node.inputs):
-                return False  # Constant folding has had its say.
+                return False  # Constant folding has already chosen to keep it.
             self._rewriter.fold(node, [np.asarray(content, order="C")])
             return True
         sizes: list[Dim] = content.ravel().tolist()
@@ -78,7 +78,7 @@ class _Simplifier:
         return True
 
     def _read_size(self, node: Node, size: Dim) -> bool:
-        """Make the node read its one size from the origin, unless it does already."""
+        """Make a node that computes one size read it from the first tensor that has that size."""
         if not isinstance(size, Symbol) or size not in self._origins:
             return False
         if node.output.rank == 0:

@@ -51,7 +51,7 @@ class Group:
     def finish(
         self, fields: Mapping[str, Any], for_first: Mapping[str, Array] | None = None
     ) -> list[Message]:
-        """Every rank's closing words, by rank. Only rank 0 gets the arrays."""
+        """End the round, and return each rank's last message. Only rank 0 gets the arrays."""
         own = Message(END, fields, for_first or {})
         for peer in self.peers:
             self.transport.send(peer, own if peer == 0 else Message(END, fields))

@@ -16,7 +16,8 @@ from gerund.wire.tensors import aligned, pack, unpack
 
 _SPIN_SECONDS = 200e-6
 _SHORTEST_NAP = 50e-6
-# A rank on another machine cannot ring the bell, so its messages are found by looking.
+# Ranks on one machine wake each other through a socket, the bell. A rank on another machine cannot,
+# so a receiver also polls for messages.
 _LONGEST_NAP = 2e-3
 _LONGEST_NAP_WITH_BELL = 1.0
 
@@ -60,7 +61,7 @@ class MpiTransport:
         whole = b"".join([prefix.ljust(aligned(len(prefix)), b"\0"), *buffers])
         self._sending.append(self._comm.Isend([whole, self._mpi.BYTE], peer))
         if peer in self._bells:
-            # A full bell has been rung already.
+            # If the socket is full, a wake-up is already waiting there.
             with contextlib.suppress(OSError):
                 self._bell.sendto(b"", self._bells[peer])
 
@@ -81,7 +82,7 @@ class MpiTransport:
             if quiet < _SPIN_SECONDS:
                 os.sched_yield()
                 continue
-            # MPI moves a large message on only while its sender keeps asking after it.
+            # MPI makes progress on a large message only while its sender keeps testing the request.
             rings = peer in self._bells and not self._sending
             nap = (
                 _LONGEST_NAP_WITH_BELL

@@ -46,7 +46,7 @@ class ThreadTransport:
         box = hub.mail[self.rank][peer]
         with hub.changed:
             hub.waiting[self.rank] = box
-            # This may be the last rank to wait, which another has to notice.
+            # If all ranks now wait, that is a deadlock, so wake the others to check.
             hub.changed.notify_all()
             try:
                 while not box:

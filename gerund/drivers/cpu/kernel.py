@@ -65,8 +65,8 @@ class CpuLaunch:
     scratch_bytes: int = 0
     # Scratch memory for each thread.
     thread_bytes: int = 0
-    # Words a fault, given the detail that the tile passed to `fault`. The default is for the one
-    # fault that an expression can have.
+    # Makes the error message from the detail that a tile passed to `TileCode.fault`. The default is
+    # for the only fault that an elementwise expression can have.
     explain: Callable[[int], str] = lambda _: "integer division by zero"
 
     def describe_fault(self, detail: int) -> str:

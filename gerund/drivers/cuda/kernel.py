@@ -48,7 +48,8 @@ class Command(NamedTuple):
 class CudaLaunch:
     commands: Sequence[Command]
     scratch_bytes: int = 0
-    # Words a fault, given its detail. The default is for the one that an expression can have.
+    # Makes the error message from a fault's detail. The default is for the only fault that an
+    # elementwise expression can have.
     explain: Callable[[int], str] = lambda _: "integer division by zero"
     # Arrays that depend on the shapes. They stay on the device as long as the plan.
     tables: Sequence[Array] = ()

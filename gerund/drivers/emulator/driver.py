@@ -20,9 +20,9 @@ from gerund.plan.tasks import Kernel, Task
 class EmulatorDriver:
     threads = 1
     streams = 4
-    # It plans each set of shapes anew, so that it checks size programs.
+    # The emulator plans each set of shapes anew, so it can be the reference for size programs.
     run_sizes = None
-    # It takes every fusion and layout, so that it checks lowering too.
+    # The emulator accepts every fusion and layout, so running on it tests lowering too.
     channels_last = True
 
     def __init__(self, options: DriverOptions) -> None:

@@ -81,7 +81,10 @@ class Chooser:
             yield size_of(node.output, 2)
 
     def by_weights(self, node: Node, cut: Cut) -> Iterator[Dim]:
-        """The first product of a pair is cut by columns; the second then follows by rows."""
+        """How many equal parts the columns of a product's weights could be cut into, best first.
+
+        The product after it is then cut by rows, because its input arrives in those parts.
+        """
         is_product = node.op_type in ("MatMul", "MatMulInteger", "Gemm", "Conv")
         if not is_product or node.input(1) not in self._weights or cut.output is None:
             return
@@ -99,7 +102,7 @@ STRATEGIES: Mapping[str, Callable[[Chooser, Node, Cut], Iterator[Dim]]] = Mappin
 
 
 def _following(node: Node, cuts: list[Cut], splits: Mapping[Value, Split]) -> Iterator[Choice]:
-    """The cuts that take an input as it is cut already, those that fit most inputs first."""
+    """The node's cuts that match how an input is already split, most matching inputs first."""
     held = [
         (index, splits[value])
         for index, value in enumerate(node.inputs)
@@ -118,7 +121,7 @@ def _leading_size(node: Node, cut: Cut) -> Dim:
 
 
 def _head_counts(value: Value, columns: int) -> Iterator[Dim]:
-    """How many heads a Reshape soon makes of these columns, so that no head is torn."""
+    """The attention heads that a later Reshape makes of these columns. Ranks get whole heads."""
     values = [value]
     for _ in range(_MOST_STEPS_TO_HEADS):
         followers = [v for old in values for node in old.consumers for v in node.outputs if v]

@@ -56,7 +56,7 @@ def cut_graph(
 
 
 def bound_to_rank(graph: Graph, rank: int) -> Graph:
-    """With the device's index a constant, and the order of collectives fixed before fusion."""
+    """The graph with the rank's index as a constant, and its collectives in a fixed order."""
     if _knows_ranks(graph):
         graph = graph.copy()
         _bind(graph, rank)

@@ -37,7 +37,7 @@ class _Rewriter:
         self._source, self._rank, self._count = whole, rank, count
         self._graph = graph = Graph(whole.name)
         graph.defaults = whole.defaults
-        # Each original value's twin, and how that is cut.
+        # For each value of the original graph: its copy in this rank's graph, and how that is cut.
         self._twins = {value: copy_value(value) for value in whole.values()}
         self._splits: dict[Value, Split] = {}
         # Other forms of a value that have been made; the key None is the whole of it.

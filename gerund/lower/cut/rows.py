@@ -16,7 +16,7 @@ _BATCH = Symbol.named("the batch")
 
 
 def check_rows_independent(graph: Graph) -> None:
-    """Raises an error that names the first input, operator or output in the way."""
+    """Raise an error that names the first input, operator or output that prevents batching."""
     graph = graph.copy()
     _name_the_batch(graph)
     contents = infer_types(graph)

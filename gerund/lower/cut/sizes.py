@@ -13,7 +13,7 @@ from gerund.lower.cut.ways import share
 
 
 def note_sizes(sources: dict[str, tuple[Value, int]], values: Iterable[Value | None]) -> None:
-    """Keep, for each factor that a symbolic size may have, the first axis that is that long."""
+    """For each unknown size, note in `sources` the first value and axis to read it from."""
     for value in filter(None, values):
         for axis, dim in enumerate(value.shape or ()):
             if isinstance(dim, Symbol) and (factor := dim.factor):
@@ -39,7 +39,7 @@ def emit(
 
 
 class Sizes:
-    """Each size is an int64 vector of one element, which the planner evaluates."""
+    """Adds the nodes that compute sizes, each an int64 vector of one element, for the planner."""
 
     def __init__(self, graph: Graph, rank: int, count: int) -> None:
         self._graph, self._rank, self._count = graph, rank, count
@@ -59,7 +59,7 @@ class Sizes:
         return self._made[DEVICE_INDEX]
 
     def note(self, values: Iterable[Value | None]) -> None:
-        """These values exist now, so their shapes can be read."""
+        """Let later nodes read sizes from the shapes of these values."""
         note_sizes(self._sources, values)
 
     def constant(self, *numbers: int) -> Value:

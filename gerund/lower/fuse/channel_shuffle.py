@@ -18,7 +18,7 @@ def fuse_channel_shuffles(fuser: Fuser) -> None:
         merge = fuser.sole_consumer(swap.output, "Reshape")
         if split is None or merge is None:
             continue
-        # The kernel needs channels innermost, which such a value never has.
+        # The kernel needs channels innermost, but what the planner computes is always row-major.
         if fuser.is_planned(split.input(0)):
             continue
         image, grouped = split.input(0).shape, split.output.shape

@@ -33,7 +33,7 @@ def epilogues(fuser: Fuser, value: Value) -> Iterator[list[Node]]:
     ends = [0]
     made = [value]
     operands: set[Value] = set()
-    # Values that nodes outside the chain still read, in the order of making.
+    # The chain's values that nodes outside it still read, oldest first.
     live = [value]
     while live and len(chain) < _MOST_NODES and fuser.merging:
         if fuser.graph.is_output(live[0]) or len(live[0].uses) > _MOST_NODES:
@@ -43,7 +43,7 @@ def epilogues(fuser: Fuser, value: Value) -> Iterator[list[Node]]:
         node = next((n for n in ready if _can_join(fuser, n)), None)
         if node is None or _is_broadcast(value, node.output):
             break
-        # An operand must not be something that the chain goes on to make.
+        # An earlier node of the chain already reads this output as an outside operand.
         if node.output in operands:
             break
         operands.update(v for v in _operands(node) if v not in made)

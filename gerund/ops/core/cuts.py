@@ -6,7 +6,8 @@ from typing import Any
 from gerund.graph import Node, Shape
 from gerund.ops.core.operator import Cut, CutRule, Operand
 
-# An operand that may or may not be broadcast along the axis, so that no cut is safe.
+# From `aligned_axis`: only the request tells whether the operand broadcasts along the axis, so no
+# cut is safe.
 UNDECIDED = -1
 
 

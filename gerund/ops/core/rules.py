@@ -45,7 +45,7 @@ def below(size: Dim, limit: int) -> bool:
 
 
 def agreed(a: Dim, b: Dim, what: str) -> Dim:
-    """The better known of two sizes that must be equal."""
+    """One of two sizes that must be equal: the integer, if the other is a symbol."""
     if differ(a, b):
         raise ValueError(f"{what} differ: {a} and {b}")
     return b if isinstance(a, Symbol) and not isinstance(b, Symbol) else a
@@ -89,7 +89,7 @@ def sizes_of(dims: Iterable[Dim]) -> Shape:
 
 def exact_quotient(size: Dim, parts: Dim, what: str) -> Dim:
     if below(parts, 1) or (isinstance(size, int) and isinstance(parts, int) and size % parts):
-        raise ValueError(f"{what} of {size} does not divide into {parts}")
+        raise ValueError(f"{what} of {size} does not divide into {parts} equal parts")
     return size // parts
 
 
@@ -119,7 +119,7 @@ def capped(size: Symbol, limit: int) -> Dim:
 
 def _broadcast_symbols(x: Symbol, y: Symbol) -> Symbol:
     for larger, smaller in ((x, y), (y, x)):
-        # A capped size is 1 wherever the whole size is, so the whole size is never stretched.
+        # min(n, limit) is 1 whenever n is, so broadcasting n against it always gives n.
         if larger in smaller.operands_of("min") or smaller in larger.operands_of("broadcast"):
             return larger
     return Symbol.derived("broadcast", *sorted((x, y), key=lambda dim: sorted(dim.terms.items())))
@@ -143,7 +143,7 @@ def normal_axis(axis: int, rank: int) -> int:
 def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     normal = tuple(normal_axis(axis, rank) for axis in axes)
     if len(set(normal)) != len(normal):
-        raise ValueError(f"the axes {list(normal)} name one twice")
+        raise ValueError(f"the axes {list(normal)} name an axis twice")
     return normal
 
 

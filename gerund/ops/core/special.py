@@ -42,7 +42,8 @@ def softmax(x: Array, axis: int | tuple[int, ...]) -> Array:
 
 def log_softmax(x: Array, axis: int | tuple[int, ...]) -> Array:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    # Leaving a peak's 1 out of the sum keeps the digits of a probability that is close to 1.
+    # The largest element adds exactly 1 to the sum. Leaving it out keeps the digits of a
+    # probability that is close to 1.
     peaks = shifted == 0
     rest = np.where(peaks, 0, np.exp(shifted)).sum(axis, keepdims=True)
     return np.asarray(shifted - np.log1p(rest + (peaks.sum(axis, x.dtype, keepdims=True) - 1)))

@@ -49,7 +49,7 @@ def _per_axis(node: Node, name: str, count: int, least: int) -> Sequence[int]:
     """A list attribute, whose smallest allowed entry is also its default."""
     values: Sequence[int] = node.attrs.get(name) or (least,) * count
     if len(values) != count or min(values) < least:
-        raise ValueError(f"{name} is {list(values)}, not {count} numbers from {least} up")
+        raise ValueError(f"{name} is {list(values)}, not {count} numbers of at least {least}")
     return values
 
 

@@ -34,8 +34,10 @@ class Variable:
 
 
 class Code:
-    """Python runs a loop's body once, to write it down. So never `break` or `return` out of one,
-    and carry values out of a loop or a branch in a `Variable`.
+    """Writes the LLVM IR of one function.
+
+    Python runs the body of a generated loop or branch once, to write it down. So never `break` or
+    `return` out of one, and carry values out of it in a `Variable`.
     """
 
     def __init__(self, machine: Machine) -> None:

@@ -100,14 +100,14 @@ class Val:
         return Val(self.text, result, first.dtype, first.lanes)
 
     def at_least(self, bound: Operand) -> Val:
-        """One instruction. A NaN here stays; a NaN `bound` is ignored."""
+        """The larger of the two, in one instruction. A NaN here stays; a NaN `bound` is ignored."""
         return select(self < bound, bound, self)
 
     def at_most(self, bound: Operand) -> Val:
         return select(self > bound, bound, self)
 
     def max(self, other: Operand) -> Val:
-        """NaN if either is."""
+        """The larger of the two, or NaN if either is."""
         return self._keep_nan(other, self.at_least(other))
 
     def min(self, other: Operand) -> Val:
@@ -236,7 +236,7 @@ def unify(*operands: Operand) -> list[Val]:
 
 
 def select(condition: Val, if_true: Operand, if_false: Operand) -> Val:
-    """Both sides are computed. At least one must be a `Val`."""
+    """Choose lane by lane. Both sides are computed, and at least one must be a `Val`."""
     a, b = unify(if_true, if_false)
     if condition.lanes > 1:
         a, b = a.splat(condition.lanes), b.splat(condition.lanes)

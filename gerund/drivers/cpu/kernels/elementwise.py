@@ -114,7 +114,7 @@ class MapKernel:
         shape = outputs[0] or ()
         strides = [strides_of(shape, self._layout)]
         strides += [strides_of(inputs[i] or (), layout, len(shape)) for i, layout in self._operands]
-        # Symbolic shapes may have promised more than the sizes keep.
+        # An operand that looked as large as the output at load may broadcast in this request.
         if any(strides[operand] != strides[0] for operand in self._dense):
             return None
         tiles, walk = plan_walk(self._context, coalesce(shape, strides), self._cost)

@@ -138,7 +138,7 @@ class Reduction:
         self._node = node
         self._context = context
         source = node.input(0)
-        # Only an extreme can hide a non-finite element.
+        # A NaN or Inf shows in a sum, but a maximum or minimum may drop an Inf.
         hides = node.op_type in _EXTREMES and source.constant is None
         read = check_for(source) if hides else Check.NONE
         spec = Reduce(node.op_type, dtype_of(node), read, check_for(node.output))

@@ -127,7 +127,7 @@ class BinArguments(Arguments):
 
 @dataclass(frozen=True)
 class CountBins:
-    """Follows the six numbers, since the bins span the range that they found."""
+    """Runs after the statistics are written, since the bins span their min and max."""
 
     dtype: DType
 

@@ -43,7 +43,8 @@ _FEWEST_COLUMNS_PER_THREAD = 128
 # The most by which the norms of two rows, or of two columns, of the weights may differ.
 _WIDEST_SPREAD = 64
 
-# Staged rows take turns every this many elements, so that a register tile reads one stream.
+# Staged rows are interleaved in runs of this many elements, so that a register tile reads its rows
+# from one stretch of memory.
 _RUN = 8
 _PRODUCTS = 7
 # For each product, the two quarters of the weights whose difference it takes, numbered as
@@ -85,7 +86,7 @@ def suits(weights: Array) -> bool:
         return False
     if len(weights) < _LEAST_DEPTH or weights.shape[1] < _FEWEST_COLUMNS:
         return False
-    # People expect a selection or a permutation to be exact.
+    # Mostly zero weights may select or permute inputs, which the plain product does exactly.
     if np.count_nonzero(weights[0]) < weights.shape[1] // 2:
         return False
     with np.errstate(all="ignore"):

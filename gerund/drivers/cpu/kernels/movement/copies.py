@@ -45,7 +45,7 @@ class Movement:
         return CpuLaunch(list(self.phases(inputs, outputs, known)))
 
     def phases(self, inputs: Shapes, outputs: Shapes, known: Known) -> Iterator[Phase]:
-        """This one is for Expand and Relayout."""
+        """The copies to make. This default, one broadcasting copy, serves Expand and Relayout."""
         shape = outputs[0] or ()
         strides = strides_of(inputs[0] or (), self.node.input(0).layout, len(shape))
         yield self.fill_output(shape, _INPUT, strides)

@@ -178,7 +178,7 @@ class CopyTransposed:
 
 
 class Copier:
-    """Plans copies into a value. Without `transposes` they are right but may be slow."""
+    """Plans copies into a value. `transposes` also compiles the fast path for swapped axes."""
 
     def __init__(self, context: Context, target: Value, *, transposes: bool = False) -> None:
         self._context = context
