@@ -89,7 +89,9 @@ class PlanCache:
         self.hits += 1
         self._plans.move_to_end(ready)
         variants = self._by_form[ready.segment, ready.form]
-        variants.insert(0, variants.pop(variants.index(ready)))
+        if variants[0] is not ready:
+            variants.remove(ready)
+            variants.insert(0, ready)
         del self._by_request[ready.request]
         self._by_request[request] = ready
         ready.settle(request)

@@ -11,7 +11,6 @@ from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.program import CpuProgram
 from gerund.drivers.cpu.resources import CpuResources
-from gerund.drivers.cpu.sizes import SizeInterpreter
 from gerund.errors import Code, GerundError
 from gerund.graph import Node
 from gerund.graph.dtypes import FLOAT32
@@ -33,7 +32,7 @@ class CpuDriver:
             )
         self._resources = CpuResources(machine or Machine.host(), self.threads, options)
         self._group = options.group
-        self.run_sizes = SizeInterpreter(self._resources.jit).run
+        self.run_sizes = self._resources.sizes.run
         # Workers must end before their code is freed, also if nobody closes the driver.
         self._close = weakref.finalize(self, self._resources.close)
         # So that neither a plan nor a first subscriber waits for the compiler.

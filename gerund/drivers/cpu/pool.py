@@ -27,6 +27,7 @@ class Pool:
         self._process = os.getpid()
         self._workers: list[ctypes.c_void_p] = []
         self._scratch: Array | None = None
+        self._scratch_stride = 0
         self._shared = pages.allocate(8 * (Shared.SHARES + threads * LINE)).view(np.int64)
         self._shared[Shared.THREADS] = self._threads = threads
         self.address = pages.address_of(self._shared)
@@ -42,12 +43,11 @@ class Pool:
 
     def reserve_scratch(self, thread_bytes: int) -> None:
         """Only between launches."""
-        held = int(self._shared[Shared.SCRATCH_STRIDE])
-        if thread_bytes > held:
-            stride = pages.with_headroom(thread_bytes + -thread_bytes % _PAGE, held)
+        if thread_bytes > self._scratch_stride:
+            stride = pages.with_headroom(thread_bytes + -thread_bytes % _PAGE, self._scratch_stride)
             self._scratch = pages.allocate(stride * self._threads)
             self._shared[Shared.SCRATCH] = pages.address_of(self._scratch)
-            self._shared[Shared.SCRATCH_STRIDE] = stride
+            self._shared[Shared.SCRATCH_STRIDE] = self._scratch_stride = stride
 
     def trim(self) -> None:
         """Only between launches."""

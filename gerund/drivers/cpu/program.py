@@ -46,7 +46,7 @@ class CpuProgram:
         with self._resources.lock:
             if self._resources.closed or self._rows is None:
                 raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
-            if self._rows.refresh() or not self._has_scratch:
+            if self._rows.refresh(self._resources.sizes) or not self._has_scratch:
                 # If this fails, the next launch must try again.
                 self._has_scratch = False
                 self._resources.pool.reserve_scratch(int(self._rows.thread_bytes))

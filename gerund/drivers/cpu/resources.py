@@ -9,6 +9,7 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
 from gerund.drivers.cpu.pool import Pool
+from gerund.drivers.cpu.sizes import SizeInterpreter
 
 
 class CpuResources:
@@ -20,6 +21,7 @@ class CpuResources:
         self.lock = threading.RLock()
         self.closed = False
         self._move_arena(0)
+        self.sizes = SizeInterpreter(self.jit)
         self.pool = Pool(self.jit, threads)
 
     def reserve(self, arena_bytes: int) -> None:

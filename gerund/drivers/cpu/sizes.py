@@ -6,7 +6,7 @@ would stall the request that needs a new one for far longer than all later ones 
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gerund.drivers.cpu.dsl import Code, Pointer, select
 from gerund.drivers.cpu.jit import Jit
@@ -17,18 +17,33 @@ from gerund.graph.traced import LIMIT, Op, SizeProgram
 
 class SizeInterpreter:
     def __init__(self, jit: Jit) -> None:
-        address = jit.function(f"{__name__} interpreter", lambda: write_interpreter(jit.machine))
-        # It keeps the GIL, which costs less than handing it over for so short a time.
-        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)
-        self._function = signature(address)
+        def load(write: Callable[[Machine], str]) -> Callable[[int, int, int], int]:
+            address = jit.function(f"{__name__} {write.__name__}", lambda: write(jit.machine))
+            # It keeps the GIL, which costs less than handing it over for so short a time.
+            return ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(address)
+
+        self._interpret, self._deliver = load(write_interpreter), load(write_delivery)
 
     def run(self, program: SizeProgram, inputs: Sequence[int]) -> bool:
         values = program.values[:]
         values[: len(inputs)] = array("q", inputs)
-        if not self._function(*program.code.buffer_info(), values.buffer_info()[0]):
+        if not self._interpret(*program.code.buffer_info(), values.buffer_info()[0]):
             return False
         program.values = values
         return True
+
+    def deliver(self, program: SizeProgram, routes: "array[int]") -> None:
+        """`routes` are pairs: a position among the values, and the address of an int64 for it."""
+        self._deliver(*routes.buffer_info(), program.values.buffer_info()[0])
+
+
+def write_delivery(machine: Machine) -> str:
+    k = Code(machine)
+    routes, values = Pointer(k.text, "%routes", INT64), Pointer(k.text, "%values", INT64)
+    for i in k.range(0, Pointer(k.text, "%count", INT64).address, 2):
+        Pointer.at(routes[i + 1], INT64)[0] = values[routes[i]]
+    k.text.do("ret i64 0")
+    return k.text.module("ptr %routes, ptr %count, ptr %values", "i64")
 
 
 def write_interpreter(machine: Machine) -> str:

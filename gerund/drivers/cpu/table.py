@@ -1,5 +1,6 @@
 """A handler per task type, each of which writes its task into the scheduler's table."""
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -15,6 +16,7 @@ from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.kernels.movement import strided
 from gerund.drivers.cpu.pages import address_of
 from gerund.drivers.cpu.scheduler import Column
+from gerund.drivers.cpu.sizes import SizeInterpreter
 from gerund.drivers.handlers import TaskHandler
 from gerund.graph import Array
 from gerund.graph.dtypes import INT64
@@ -92,23 +94,25 @@ class Rows:
         self.thread_bytes = thread_bytes
         self._size_tensors, self._held = size_tensors, held
         traced = {at: word for at, word in enumerate(words) if type(word) is Traced}
-        self._targets = np.array(list(traced), np.intp)
-        self._sources = np.array([word.position for word in traced.values()], np.intp)
         self._words = np.array([0 if type(word) is Traced else word for word in words], INT64)
         self.address = address_of(self._words)
+        routes = (
+            (word.position, self.address + at * INT64.itemsize) for at, word in traced.items()
+        )
+        self._routes = array("q", chain.from_iterable(routes))
         numbers = chain(traced.values(), [thread_bytes], *(data.flat for _, data in size_tensors))
         programs = {number.program for number in numbers if type(number) is Traced}
         assert len(programs) <= 1, "a traced integer was kept from another plan"
         self._sizes = programs.pop() if programs else None
         self._values: object = ()
 
-    def refresh(self) -> bool:
+    def refresh(self, interpreter: SizeInterpreter) -> bool:
         """Says whether the sizes are new."""
         values = self._sizes.values if self._sizes else None
         if values is self._values:
             return False
-        if values is not None:
-            self._words[self._targets] = np.frombuffer(values, INT64)[self._sources]
+        if self._sizes:
+            interpreter.deliver(self._sizes, self._routes)
             for target, data in self._size_tensors:
                 target[...] = data
         self._values = values
