@@ -1,7 +1,6 @@
 """Turns what a request gives a segment into the inputs of a size program."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -19,8 +18,11 @@ def flatten(
     segment: Segment, shapes: Sequence[Sizes], arrays: Mapping[Value, Array]
 ) -> tuple[Hashable, list[int]]:
     """What must be equal for two requests to share a size program, and that program's inputs."""
-    form: list[Hashable] = list(map(len, shapes))
-    numbers = list(chain.from_iterable(shapes))
+    form: list[Hashable] = []
+    numbers: list[int] = []
+    for shape in shapes:
+        form.append(len(shape))
+        numbers += shape
     for value in segment.keys:
         key = arrays[value]
         if _is_traceable(key):

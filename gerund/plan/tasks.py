@@ -43,8 +43,10 @@ class Buffer(NamedTuple):
     def settled(self) -> Buffer:
         """In plain numbers, for the request in hand."""
         name, dtype, shape, layout, slot, offset, data = self
-        data = None if data is None else data.astype(dtype, copy=False)
-        return Buffer(name, dtype, tuple(map(current, shape)), layout, slot, current(offset), data)
+        if data is not None:
+            data = data.astype(dtype, copy=False)
+        sizes = tuple([size if type(size) is int else current(size) for size in shape])
+        return Buffer(name, dtype, sizes, layout, slot, current(offset), data)
 
 
 class Launch(Protocol):

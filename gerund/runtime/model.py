@@ -26,8 +26,8 @@ from gerund.runtime.device import Device
 from gerund.runtime.empty_reductions import affected_names
 from gerund.runtime.fallback import Fallback
 from gerund.runtime.kv_caches import KvCaches
-from gerund.runtime.probe import Probe
-from gerund.runtime.runner import GraphRunner, Place, Run
+from gerund.runtime.probe import Probe, Run
+from gerund.runtime.runner import GraphRunner, Place
 from gerund.runtime.signature import (
     InputCheck,
     check_names,

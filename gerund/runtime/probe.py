@@ -1,17 +1,32 @@
-"""The hooks through which a run can be watched."""
+"""What the stages of a run share, and the hooks through which it can be watched."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from gerund.errors import GerundError
-from gerund.graph import Array, Node, Value
+from gerund.graph import Array, Graph, Node, Value
 from gerund.plan.segments import Segment
 from gerund.runtime.cache import ReadyPlan
+from gerund.runtime.kv_caches import KvCaches
 
-if TYPE_CHECKING:
-    from gerund.runtime.runner import GraphRunner, Run
+
+@dataclass(slots=True)
+class Run:
+    """What every stage of one request shares."""
+
+    seed: int
+    variables: Mapping[str, Array]
+    probe: Probe | None = None
+    checkpoint: Callable[[], None] | None = None
+    tripped: list[str] = field(default_factory=list)
+    # Those that tripped the guard only because they reduced no elements.
+    empty_reductions: set[Node] = field(default_factory=set)
+    # The pass through each enclosing Loop or Scan.
+    iteration: tuple[int, ...] = ()
+    caches: KvCaches = field(default_factory=KvCaches)
 
 
 class RunFault(GerundError):
@@ -36,5 +51,5 @@ class CallProbe(Protocol):
 
 
 class Probe(Protocol):
-    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
-        """A graph is about to run; `arrays` holds its inputs and variables."""
+    def enter(self, graph: Graph, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
+        """A lowered graph is about to run; `arrays` holds its inputs and variables."""

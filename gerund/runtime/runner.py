@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,24 +24,7 @@ from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.device import Device, computes
 from gerund.runtime.empty_reductions import reduced_nothing
-from gerund.runtime.kv_caches import KvCaches
-from gerund.runtime.probe import CallProbe, Probe, RunFault
-
-
-@dataclass(slots=True)
-class Run:
-    """What every stage of one request shares."""
-
-    seed: int
-    variables: Mapping[str, Array]
-    probe: Probe | None = None
-    checkpoint: Callable[[], None] | None = None
-    tripped: list[str] = field(default_factory=list)
-    # Those that tripped the guard only because they reduced no elements.
-    empty_reductions: set[Node] = field(default_factory=set)
-    # The pass through each enclosing Loop or Scan.
-    iteration: tuple[int, ...] = ()
-    caches: KvCaches = field(default_factory=KvCaches)
+from gerund.runtime.probe import CallProbe, Run, RunFault
 
 
 class GraphRunner:
@@ -59,7 +42,9 @@ class GraphRunner:
         # Their slots are views of buffers with spare capacity, so they are not made dense.
         self._in_place = frozenset(self.pasts.values())
         self._device = device
-        self._steps = list(zip(self.stages, _finished_values(self.graph, self.stages), strict=True))
+        self._schedule = list(
+            zip(self.stages, _finished_values(self.graph, self.stages), strict=True)
+        )
         self._unseen = [
             v
             for v in self.graph.inputs
@@ -84,8 +69,8 @@ class GraphRunner:
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         for node in self.variables:
             arrays[node.output] = run.variables[node.attrs["variable"]]
-        probe = run.probe.enter(self, arrays, run) if run.probe else None
-        for stage, finished in self._steps:
+        probe = run.probe.enter(self.graph, arrays, run) if run.probe else None
+        for stage, finished in self._schedule:
             if isinstance(stage, Segment):
                 self._run_segment(stage, arrays, run, places or {}, probe)
             else:

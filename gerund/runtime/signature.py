@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph import Array, Graph, Symbol, Value, format_shape
+from gerund.graph import Array, Graph, Symbol, Value, format_shape, is_static
 from gerund.graph.dtypes import dtype_name
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import TensorSpec
@@ -30,8 +30,11 @@ class InputCheck:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._names = dict.fromkeys(value.name for value in graph.inputs).keys()
-        # Most requests have the shapes of the one before.
-        self._accepted: list[Sizes] | None = None
+        # For each input, its rank and the axes whose sizes are fixed.
+        self._demands = [
+            (value.rank, [pair for pair in enumerate(value.shape or ()) if is_static(pair[1:])])
+            for value in graph.inputs
+        ]
 
     def given(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """As `bind`, but by name and without the defaults."""
@@ -43,8 +46,8 @@ class InputCheck:
         if given.keys() != self._names:
             check_names("input", given, self._names)
         defaults = self._graph.defaults
-        arrays, shapes = [], []
-        for value in self._graph.inputs:
+        arrays, fits = [], True
+        for value, (rank, fixed) in zip(self._graph.inputs, self._demands, strict=True):
             if value.name not in given and value.name not in defaults:
                 raise _refusal(value, f"is missing; the request has {_quoted(given) or 'none'}")
             tensor = given[value.name] if value.name in given else defaults[value.name]
@@ -54,10 +57,12 @@ class InputCheck:
             if array.dtype != value.dtype:
                 array = _in_native_order(value, array)
             arrays.append(array)
-            shapes.append(array.shape)
-        if shapes != self._accepted:
-            check_shapes(self._graph, shapes)
-            self._accepted = shapes
+            shape = array.shape
+            fits = fits and rank in (len(shape), None)
+            for axis, size in fixed:
+                fits = fits and shape[axis] == size
+        if not fits:
+            check_shapes(self._graph, [array.shape for array in arrays])
         return arrays
 
 

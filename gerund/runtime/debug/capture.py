@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from gerund.graph import Array, Node, Value
+from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.traced import current
 from gerund.ops.core.control import is_control_flow
 from gerund.plan.layouts import to_logical
@@ -21,7 +21,8 @@ from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.instrument import TappedProgram, TappedPrograms
 from gerund.runtime.debug.scope import Scope
 from gerund.runtime.debug.statistics import from_sums, measure
-from gerund.runtime.runner import GraphRunner, Run
+from gerund.runtime.probe import Run
+from gerund.runtime.runner import GraphRunner
 from gerund.wire.records import NO_TASK, Stats, TaskTime
 from gerund.wire.tensors import wire_size
 
@@ -43,13 +44,13 @@ class Recorder:
         self.times: list[TaskTime] = []
         # The calls that have not ended, outermost first.
         self.open: list[Capture] = []
-        self._needs = needs
+        self._needs = {runner.graph: wanted for runner, wanted in needs.items()}
 
     def needs_of(self, runner: GraphRunner) -> Needs:
-        return self._needs[runner][1] if runner in self._needs else Needs()
+        return self._needs[runner.graph][1] if runner.graph in self._needs else Needs()
 
-    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> Capture:
-        scope, needs = self._needs.get(runner) or (None, Needs())
+    def enter(self, graph: Graph, arrays: Mapping[Value, Array], run: Run) -> Capture:
+        scope, needs = self._needs.get(graph) or (None, Needs())
         capture = Capture(self, scope, needs, run)
         for value, array in arrays.items():
             capture.keep(value, array)

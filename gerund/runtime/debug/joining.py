@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gerund.drivers.contract import Driver
-from gerund.graph import Array, Node, Value
+from gerund.graph import Array, Graph, Node, Value
 from gerund.plan.segments import Segment
 from gerund.runtime.cache import ReadyPlan
 from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.instrument import TappedPrograms
 from gerund.runtime.debug.statistics import measure
-from gerund.runtime.probe import CallProbe
-from gerund.runtime.runner import GraphRunner, Run
+from gerund.runtime.probe import CallProbe, Run
+from gerund.runtime.runner import GraphRunner
 
 
 class PartCapture:
@@ -33,10 +33,10 @@ class PartCapture:
             self._needs = Needs(copies=wanted)
         return self if wanted else None
 
-    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
+    def enter(self, graph: Graph, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
         recorder = Recorder({self._runner: (None, self._needs)}, self._programs, lambda _: None)
-        capture = recorder.enter(runner, arrays, run)
-        if runner is self._runner:
+        capture = recorder.enter(graph, arrays, run)
+        if graph is self._runner.graph:
             self._capture = capture
         return capture
 
@@ -58,9 +58,9 @@ class Joiner:
         self.names = [value.name for value in self._axes]
         self._capture: Capture | None = None
 
-    def enter(self, runner: GraphRunner, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
-        capture = self._recorder.enter(runner, arrays, run)
-        if runner is not self._runner:
+    def enter(self, graph: Graph, arrays: Mapping[Value, Array], run: Run) -> CallProbe:
+        capture = self._recorder.enter(graph, arrays, run)
+        if graph is not self._runner.graph:
             return capture
         self._capture = capture
         return _HeldBack(capture)
