@@ -8,7 +8,13 @@ from gerund.compiler.importer import Importer
 from gerund.compiler.schemas import find_schema
 from gerund.compiler.scope import Scope
 from gerund.format.signatures import find_signature
-from gerund.format.validation import blaming, refuse_if, structure_misfit, validate_graph
+from gerund.format.validation import (
+    blaming,
+    refuse_if,
+    structure_misfit,
+    unsupported,
+    validate_graph,
+)
 from gerund.graph import Array, Graph, Node, Value
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import OPERATORS, effective_type, infer_node
@@ -29,7 +35,7 @@ def adopt_graph(built: Graph, *, reference: bool) -> Graph:
         ):
             unknown.append((node.domain, node.op_type))
     if unknown:
-        raise support.unsupported(unknown)
+        raise unsupported(unknown)
     for node in graph.nodes():
         refuse_if(node, structure_misfit(node))
     rewriter = Rewriter(graph)

@@ -13,7 +13,7 @@ from gerund.compiler.tensors import TensorReader, declared_dtype, declared_shape
 from gerund.errors import Code, GerundError
 from gerund.format import validation
 from gerund.format.signatures import find_signature
-from gerund.format.validation import DEEPEST_NESTING, blaming, refuse_if
+from gerund.format.validation import DEEPEST_NESTING, blaming, refuse_if, unsupported
 from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.containers import container_of, is_container
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64, STRING
@@ -118,7 +118,7 @@ class Importer:
                 ):
                     unknown.append((domain, node.op_type))
         if unknown:
-            raise support.unsupported(unknown)
+            raise unsupported(unknown)
 
     def initializers(self, proto: onnx.GraphProto) -> dict[str, Array]:
         dense = {tensor.name: self._tensors.dense(tensor) for tensor in proto.initializer}
@@ -177,7 +177,7 @@ class Importer:
             if function:
                 return self._inline(scope, name, proto, inputs, function)
             if not (self._reference and has_reference(proto.op_type, domain, opset)):
-                raise support.unsupported([(domain, proto.op_type)])
+                raise unsupported([(domain, proto.op_type)])
         outputs = [Value(self._value_name(scope, n)) if n else None for n in proto.output]
         node = Node(proto.op_type, name, inputs, outputs, opset=opset, domain=domain)
         with blaming(what):

@@ -1,11 +1,8 @@
 """Decides how each operator will run, and reports all that cannot at once."""
 
-from collections.abc import Iterable
-
 from onnx import defs
 
 from gerund.compiler.schemas import has_function
-from gerund.errors import Code, GerundError
 from gerund.ops import OPERATORS
 from gerund.ops.core.control import CONTROL_FLOW
 from gerund.ops.core.reference import has_reference
@@ -27,11 +24,3 @@ def is_supported(
     if schema is None:
         return False
     return has_function(schema) or (reference and has_reference(op_type, domain, opset))
-
-
-def unsupported(operators: Iterable[tuple[str, str]]) -> GerundError:
-    """The error for these (domain, type) pairs."""
-    names = sorted({f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators})
-    message = f"unsupported operator{'s' * (len(names) > 1)}: "
-    message += ", ".join(name if name.isprintable() else repr(name) for name in names)
-    return GerundError(Code.UNSUPPORTED, message)

@@ -14,6 +14,7 @@ from gerund.format.generated.ascend_dump_pb2 import DumpData
 from gerund.graph import Array
 from gerund.graph.conversion import widened
 from gerund.wire.records import Record
+from gerund.wire.strings import STRING, encode_strings
 
 _DATA_TYPES = MappingProxyType({
     "float32": 1, "float16": 2, "int8": 3, "uint8": 4, "int16": 5, "uint16": 6, "int32": 7,
@@ -75,7 +76,10 @@ def _operator(record: Record) -> tuple[object, ...]:
 
 def _describe(header: DumpData, record: Record, array: Array) -> Array:
     """Add the tensor to the header, and return it in a type that the format has."""
-    if array.dtype.kind == "c":
+    if array.dtype == STRING:
+        # The format has no strings, so they are stored as the bytes that they travel as.
+        array = np.frombuffer(encode_strings(array), np.uint8)
+    elif array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], axis=-1)
     elif array.dtype.name not in _DATA_TYPES:
         array = widened(array)

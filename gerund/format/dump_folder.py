@@ -1,4 +1,4 @@
-"""A dump on disk: a `.npy` file for each tensor, and an index with a line for each record."""
+"""A dump on disk: a file for each tensor, and an index with a line for each record."""
 
 import json
 import re
@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gerund.errors import Code, GerundError
+from gerund.format.tensor_file import load_tensor, save_tensor
 from gerund.graph import Array
-from gerund.graph.conversion import widened
 from gerund.wire.records import Record
 
 INDEX = "index.jsonl"
@@ -46,12 +44,11 @@ class DumpFolder:
     def _entry(self, record: Record) -> dict[str, Any]:
         entry = record.to_data()
         if record.array is not None:
-            name = f"{self._count:05}.{file_name_part(record.tensor_name)}.{record.io}.npy"
-            entry["file"] = f"step-{int(record.step)}/{name}"
+            step = f"step-{int(record.step)}"
+            stem = f"{step}/{self._count:05}.{file_name_part(record.tensor_name)}.{record.io}"
             self._count += 1
-            path = self._folder / entry["file"]
-            path.parent.mkdir(exist_ok=True)
-            np.save(path, widened(record.array), allow_pickle=False)
+            (self._folder / step).mkdir(exist_ok=True)
+            entry["file"] = save_tensor(self._folder, stem, record.array)
         if record.inputs:
             entry["inputs"] = [self._entry(operand) for operand in record.inputs]
         return entry
@@ -77,7 +74,7 @@ def read_dump(folder: Path, step: int | None = None) -> Iterator[Record]:
 def _load(folder: Path, name: str) -> Array:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"the file {name!r} lies outside it")
-    return np.asarray(np.load(folder / name, mmap_mode="r", allow_pickle=False))
+    return load_tensor(folder / name)
 
 
 def _record(entry: dict[str, Any], array: Array) -> Record:

@@ -1,6 +1,6 @@
 """Checks a graph that comes from outside, and infers its types afresh."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from gerund.errors import Code, GerundError
@@ -33,9 +33,20 @@ def refuse_if(what: object, problem: str | None) -> None:
         raise GerundError(Code.INVALID_MODEL, f"{what} {problem}")
 
 
+def unsupported(operators: Iterable[tuple[str, str]]) -> GerundError:
+    """The error for these (domain, type) pairs."""
+    names = sorted({f"{domain}.{op_type}" if domain else op_type for domain, op_type in operators})
+    message = f"unsupported operator{'s' * (len(names) > 1)}: "
+    message += ", ".join(name if name.isprintable() else repr(name) for name in names)
+    return GerundError(Code.UNSUPPORTED, message)
+
+
 def validate_graph(graph: Graph) -> None:
     """Raise a `GerundError` unless later layers can rely on the graph; sets its types."""
     check_inputs(graph)
+    nodes = graph.walk()
+    if unknown := [n for n in nodes if not find_signature(n.op_type, n.domain, n.opset)]:
+        raise unsupported((node.domain, node.op_type) for node in unknown)
     _check_structure(graph, 0)
     contents: dict[Value, Array] = {}
     for node in graph.nodes():

@@ -11,6 +11,7 @@ from gerund.plan.planner import Plan
 from gerund.plan.segments import Segment
 from gerund.runtime.device import Device, computes
 from gerund.runtime.runner import GraphRunner
+from gerund.wire.devices import parse_devices
 
 
 def describe_nodes(root: GraphRunner, device: Device) -> list[dict[str, Any]]:
@@ -20,7 +21,9 @@ def describe_nodes(root: GraphRunner, device: Device) -> list[dict[str, Any]]:
         if isinstance(stage, Node):
             if is_control_flow(node):
                 return "control"
-            return "numpy" if find_operator(node) else "reference"
+            if find_operator(node) is None:
+                return "reference"
+            return "numpy" if computes(node) else "view"
         if node in stage.planned:
             return "planned"
         if not computes(node):
@@ -39,6 +42,19 @@ def describe_nodes(root: GraphRunner, device: Device) -> list[dict[str, Any]]:
         for stage in runner.stages
         for node in (stage.nodes if isinstance(stage, Segment) else [stage])
     ]
+
+
+def slow_operators(described: Mapping[str, Any]) -> dict[str, list[str]]:
+    """From a model's description: the types of operator that run in Python, by what runs them."""
+    places = {"reference": "onnx.reference"}
+    # The emulator exists to run everything in numpy.
+    if parse_devices(described["device"])[0] != "emulator":
+        places["numpy"] = "numpy"
+    found: dict[str, set[str]] = {}
+    for node in described["kernels"]:
+        if node["runs"] in places:
+            found.setdefault(places[node["runs"]], set()).update(node["operators"])
+    return {place: sorted(found[place]) for place in sorted(found)}
 
 
 def describe_stages(

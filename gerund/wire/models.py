@@ -94,6 +94,8 @@ class ModelInfo:
     last_error: str | None = None
     # The worker's "plans", "hits" and "misses".
     plan_cache: dict[str, int] = field(default_factory=dict)
+    # The types of operator that have no native kernel here, under "numpy" and "onnx.reference".
+    slow_operators: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:

@@ -6,7 +6,7 @@ the Open Inference Protocol's form of `BYTES`.
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +18,8 @@ from gerund.wire.codec import Buffer
 STRING = np.dtype(object)
 # numpy takes this name too, so `np.array(texts, spec.dtype)` makes an input that is accepted.
 STRING_NAME = "str"
+# Strings are converted one by one. This many bytes of them take under a millisecond.
+LIGHT_BYTES = 16 * 1024
 
 _LENGTH = struct.Struct("<I")
 
@@ -59,6 +61,14 @@ def encoded_size(strings: NDArray[Any]) -> int:
     """The length of what `encode_strings` returns."""
     lengths = (len(text) if text.isascii() else len(text.encode()) for text in strings.flat)
     return _LENGTH.size * strings.size + sum(lengths)
+
+
+def has_many_strings(arrays: Iterable[NDArray[Any]]) -> bool:
+    """Whether converting these would hold up an event loop."""
+    return any(
+        array.dtype.hasobject and (array.nbytes > LIGHT_BYTES or encoded_size(array) > LIGHT_BYTES)
+        for array in arrays
+    )
 
 
 def encode_strings(strings: NDArray[Any]) -> bytes:

@@ -88,7 +88,7 @@ def test_nothing_is_unpickled(tmp_path):
     np.savez(tmp_path / "b.npz", x=payload)
     (tmp_path / "c.npy").write_bytes(pickle.dumps(payload))
     for name in ("a.npy", "b.npz", "c.npy"):
-        with pytest.raises(GerundError, match=rf"{name} is not a \.npy or \.npz file of numbers$"):
+        with pytest.raises(GerundError, match=rf"{name} is not a \.npy or \.npz file of numbers"):
             read(bundles=[tmp_path / name])
     assert not (tmp_path / "trace").exists()
 

@@ -58,7 +58,7 @@ BAD_REQUESTS = [
     (b"[]", {}, 400, "JSON object"),
     ({}, {}, 400, "no 'inputs'"),
     ({"inputs": [3]}, {}, 400, "'inputs' must be a list"),
-    ({"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1]}]}, {}, 400, "datatype 'BYTES'"),
+    ({"inputs": [{"name": "x", "datatype": "TEXT", "shape": [1]}]}, {}, 400, "datatype 'TEXT'"),
     ({"inputs": json_request([1, 2, 3])["inputs"] * 2}, {}, 400, "given twice"),
     (json_request([1, 2]), {}, 400, "its data has 2 values"),
     (json_request([[1], [2], [3]]), {}, 400, "its data has [3, 1]"),

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph.dtypes import Array
+from gerund.graph.dtypes import Array, dtype_named
 from gerund.runtime.api import TensorSpec
 from gerund_client.cli.parameters import FILE, Shapes, ShapesType, merged
 from gerund_client.cli.random_inputs import random_inputs
@@ -38,7 +37,7 @@ class InputSources:
         if unknown := [name for name in [*tensors, *self.shapes] if name not in by_name]:
             raise _invalid(f"the model has no input {_quoted(unknown)}; it takes {_wanted(specs)}")
         arrays = {
-            name: as_input(name, tensor, np.dtype(by_name[name].dtype))
+            name: as_input(name, tensor, dtype_named(by_name[name].dtype))
             for name, tensor in tensors.items()
         }
         if self.random:

@@ -7,17 +7,19 @@ from typing import Any
 import click
 import numpy as np
 
+from gerund.format.tensor_file import save_tensor, suffix_for
 from gerund.graph.conversion import widened
-from gerund.graph.dtypes import Array
+from gerund.graph.dtypes import STRING, Array, dtype_name
 from gerund_client.cli.app import App
 from gerund_client.cli.parameters import FILE
 from gerund_client.cli.tensor_files import write_npz
-from gerund_client.cli.text import counted, duration_text, number_text, shape_text
+from gerund_client.cli.text import counted, duration_text, number_text, shape_text, to_json
 
 _PREVIEW = 6
+_LONGEST_SHOWN = 60
 
 output_option = click.option(
-    "-o", "--output", type=FILE, metavar="OUT.npz", help="Save the outputs under their names."
+    "-o", "--output", type=FILE, metavar="FILE", help="Save the outputs as .npz, .npy or .json."
 )
 select_option = click.option(
     "--only", multiple=True, metavar="OUTPUT", help="Return only this output. Can be repeated."
@@ -57,22 +59,28 @@ def report_outputs(
 
 
 def _save(path: Path, outputs: Mapping[str, Array]) -> None:
-    if path.suffix != ".npy":
+    if path.suffix.lower() == ".json":
+        path.write_text(to_json({name: widened(array) for name, array in outputs.items()}) + "\n")
+    elif path.suffix != ".npy":
         write_npz(path, outputs)
-    elif len(outputs) == 1:
-        np.save(path, widened(*outputs.values()))
-    else:
+    elif len(outputs) != 1:
         names = ", ".join(map(repr, outputs))
         raise click.UsageError(f"a .npy file holds one of {names}: choose with --only, or use .npz")
+    elif suffix_for(*outputs.values()) != ".npy":
+        problem = "strings that end in NUL or differ so much in length"
+        raise click.UsageError(f"a .npy file cannot hold {problem}: use .json")
+    else:
+        save_tensor(path.parent, path.stem, *outputs.values())
 
 
 def _summarise(array: Array) -> dict[str, Any]:
-    values = np.abs(array) if array.dtype.kind == "c" else widened(array)
+    numbers = np.empty(0) if array.dtype == STRING else array
+    values = np.abs(numbers) if numbers.dtype.kind == "c" else widened(numbers)
     finite = values[np.isfinite(values)]
     nan_count = int(np.isnan(values).sum())
     with np.errstate(over="ignore"):
         return {
-            "dtype": array.dtype.name,
+            "dtype": dtype_name(array.dtype),
             "shape": array.shape,
             "min": finite.min().item() if finite.size else None,
             "max": finite.max().item() if finite.size else None,
@@ -82,9 +90,14 @@ def _summarise(array: Array) -> dict[str, Any]:
         }
 
 
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+
 def _preview(array: Array) -> str:
     first = widened(array.flat[:_PREVIEW]).tolist()
-    words = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in first]
+    words = [f"{value:.4g}" if isinstance(value, float) else _shown(value) for value in first]
     if array.size > _PREVIEW:
         words.append("...")
     return f"[{' '.join(words)}]"

@@ -6,10 +6,11 @@ import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.graph.conversion import is_float
-from gerund.graph.dtypes import Array, DType
+from gerund.graph.dtypes import STRING, Array, DType, dtype_named
 from gerund.runtime.api import TensorSpec
 
 _LENGTH = 16
+_WORDS = ("one", "good", "day", "red", "house", "the", "sea")
 # By the usual names of sizes; the first match counts.
 _USUAL_SIZES = (("batch", 1), ("channel", 3), ("height", 224), ("width", 224))
 
@@ -34,7 +35,7 @@ def random_inputs(
         if spec.name in given or (spec.optional and spec.name not in shapes):
             continue
         shape = shapes[spec.name] if spec.name in shapes else _choose_shape(spec, sizes)
-        made[spec.name] = _fill(spec.name.lower(), np.dtype(spec.dtype), shape, generator)
+        made[spec.name] = _fill(spec.name.lower(), dtype_named(spec.dtype), shape, generator)
     return made
 
 
@@ -60,6 +61,8 @@ def _usual_size(dim: str, axis: int) -> int:
 
 
 def _fill(name: str, dtype: DType, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+    if dtype == STRING:
+        return np.array(_WORDS, STRING)[generator.integers(0, len(_WORDS), shape), ...]
     if "mask" in name:
         return np.ones(shape, dtype)
     if is_float(dtype):

@@ -95,3 +95,6 @@ def load_source(
 def report_loaded(app: App, model: ModelInfo, seconds: float) -> None:
     app.data(model.to_wire())
     app.say(f"Loaded {model.name} on {model.options.device} in {duration_text(seconds)}")
+    for place, operators in model.slow_operators.items():
+        verb = "runs" if len(operators) == 1 else "run"
+        app.warn(f"{', '.join(operators)} {verb} in {place}, which is slower than a native kernel")

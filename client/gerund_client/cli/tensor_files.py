@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph.conversion import convert, from_json, widened
+from gerund.format.tensor_file import suffix_for, write_tensor
+from gerund.graph.conversion import convert, from_json
 from gerund.graph.dtypes import Array, DType
 
 UNNAMED = ""
@@ -20,7 +21,7 @@ def read_tensors(path: Path) -> dict[str, Any]:
     reader, kind = {
         ".json": (_read_json, "JSON"),
         ".pb": (_read_tensor_proto, "an ONNX tensor"),
-    }.get(path.suffix.lower(), (_read_numpy, "a .npy or .npz file of numbers"))
+    }.get(path.suffix.lower(), (_read_numpy, "a .npy or .npz file of numbers or text"))
     try:
         return reader(path)
     except (OSError, MemoryError):
@@ -28,6 +29,8 @@ def read_tensors(path: Path) -> dict[str, Any]:
     except Exception as error:  # Each library has its own assortment for a damaged file.
         # numpy takes what it does not recognise for a pickle, and offers to run it.
         reason = "" if "pickle" in str(error) else f": {error}"
+        if str(error).startswith("Object arrays"):
+            reason = ": it holds Python objects; save strings with .astype(str), or as JSON"
         raise GerundError(Code.INVALID_ARGUMENT, f"{path} is not {kind}{reason}") from error
 
 
@@ -42,12 +45,13 @@ def as_input(name: str, tensor: Any, dtype: DType) -> Array:
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Types that numpy cannot read back are widened exactly: bfloat16 to float32."""
+    """A member for each array, as `write_tensor` writes it."""
     # `numpy.savez` would take names such as "file" for its own arguments.
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, widened(array), allow_pickle=False)
+            suffix = suffix_for(array)
+            with archive.open(f"{name}{suffix}", "w", force_zip64=True) as member:
+                write_tensor(member, array, suffix)
 
 
 def _read_numpy(path: Path) -> dict[str, Any]:
@@ -55,10 +59,13 @@ def _read_numpy(path: Path) -> dict[str, Any]:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {UNNAMED: loaded}
-        return {
-            member.removesuffix(".npy"): np.asarray(loaded[member])
-            for member in loaded.zip.namelist()
-        }
+        tensors = {}
+        for member in loaded.zip.namelist():
+            if member.endswith(".json"):
+                tensors[member.removesuffix(".json")] = json.loads(loaded.zip.read(member))
+            else:
+                tensors[member.removesuffix(".npy")] = np.asarray(loaded[member])
+        return tensors
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -79,4 +86,6 @@ def _read_tensor_proto(path: Path) -> dict[str, Any]:
     import onnx
 
     tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if tensor.data_type == onnx.TensorProto.STRING:
+        return {tensor.name: np.array(list(tensor.string_data), object).reshape(tuple(tensor.dims))}
     return {tensor.name: onnx.numpy_helper.to_array(tensor, str(path.parent))}

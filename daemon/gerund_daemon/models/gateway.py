@@ -13,6 +13,7 @@ import trio
 
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.models import Outputs
+from gerund.wire.strings import LIGHT_BYTES, STRING_NAME, has_many_strings
 from gerund.wire.tensors import Array, pack, unpack
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.serving.answers import Answer
@@ -70,7 +71,10 @@ class Gateway:
         on_queued: Callable[[], None] | None = None,
     ) -> Outputs:
         """Afterwards the claim holds the outputs. Cancelling the caller cancels the request."""
-        descriptions, buffers = pack(inputs)
+        if has_many_strings(inputs.values()):
+            descriptions, buffers = await trio.to_thread.run_sync(pack, inputs)
+        else:
+            descriptions, buffers = pack(inputs)
         request: Fields = {"inputs": descriptions}
         if outputs is not None:
             request["outputs"] = list(outputs)
@@ -85,7 +89,10 @@ class Gateway:
             result, payload = await answer.result()
         finally:
             job.cancel()
-        return Outputs(unpack(result["outputs"], payload), result)
+        described = result["outputs"]
+        if any(d["dtype"] == STRING_NAME and d["size"] > LIGHT_BYTES for d in described.values()):
+            return Outputs(await trio.to_thread.run_sync(unpack, described, payload), result)
+        return Outputs(unpack(described, payload), result)
 
     async def drain(self) -> None:
         """Refuse new requests, finish the accepted ones, and let their answers leave."""

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from gerund.errors import Code, GerundError
 from gerund.runtime.api import LoadOptions
+from gerund.runtime.description import slow_operators
 from gerund.runtime.load_cache import load_gem
 from gerund.runtime.loading import mpi_size, threads_per_rank
 from gerund.runtime.model import LoadedModel
@@ -102,6 +103,7 @@ class _Worker:
             "checksum": compiled.checksum,
             "inputs": [asdict(spec) for spec in model.inputs],
             "outputs": [asdict(spec) for spec in model.outputs],
+            "slow_operators": slow_operators(model.describe()),
         }
         _resume_collecting()
 

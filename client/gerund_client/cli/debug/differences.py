@@ -9,6 +9,7 @@ import numpy as np
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.graph.conversion import widened
+from gerund.graph.dtypes import STRING
 from gerund.wire.records import Record
 from gerund_client.cli.debug import wording
 from gerund_client.cli.text import counted, shape_text
@@ -99,6 +100,12 @@ def _difference(record: Record, ours: Array, theirs: Array, tolerance: float) ->
     facts = record.op_name, record.op_type, wording.label(record), ours.shape, record.recomputed
     if ours.shape != theirs.shape:
         problem = f"its shape is {shape_text(ours.shape)}, against {shape_text(theirs.shape)}"
+        return Difference(*facts, math.nan, math.inf, math.inf, problem, True)
+    if STRING in (ours.dtype, theirs.dtype):
+        if not (unequal := np.flatnonzero(ours != theirs)).size:
+            return Difference(*facts, 1.0, 0.0, 0.0, "", False)
+        first = f"{ours.flat[unequal[0]]!r:.40} against {theirs.flat[unequal[0]]!r:.40}"
+        problem = f"it differs in {counted(unequal.size, 'string')}, first {first}"
         return Difference(*facts, math.nan, math.inf, math.inf, problem, True)
     a, b = _as_float64(ours), _as_float64(theirs)
     with np.errstate(all="ignore"):

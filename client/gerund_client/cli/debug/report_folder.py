@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
-import numpy as np
 from click.core import ParameterSource
 
 from gerund.errors import Code, GerundError
 from gerund.format.dump_folder import file_name_part
+from gerund.format.tensor_file import save_tensor
 from gerund.graph import Array
-from gerund.graph.conversion import widened
 from gerund.wire.reports import OverflowReport
 from gerund_client.cli.inputs import InputSources
 from gerund_client.cli.tensor_files import as_input, read_tensors, write_npz
@@ -32,8 +31,8 @@ def write_report(report: OverflowReport, out: Path) -> Path | None:
     tensors = [*(("operand", operand) for operand in record.inputs), ("result", record)]
     for number, (role, tensor) in enumerate(tensors):
         if tensor.array is not None:
-            name = f"{number}.{role}.{file_name_part(tensor.tensor_name)}.npy"
-            np.save(folder / name, widened(tensor.array), allow_pickle=False)
+            stem = f"{number}.{role}.{file_name_part(tensor.tensor_name)}"
+            save_tensor(folder, stem, tensor.array)
     for name, records in ((_INPUTS, report.inputs), (_VARIABLES, report.variables)):
         if records or name == _INPUTS:
             write_npz(

@@ -9,6 +9,7 @@ import trio
 from gerund.graph.dtypes import Array
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.models import Outputs
+from gerund.wire.strings import has_many_strings
 from gerund_daemon.frontends.grpc.contents import from_contents
 from gerund_daemon.frontends.grpc.generated import inference_pb2 as pb
 from gerund_daemon.frontends.grpc.messages import Call, parse
@@ -57,7 +58,7 @@ async def infer(gateway: Gateway, call: Call) -> Sequence[Buffer]:
         on_queued=call.begin_answer,
     )
     asked.inputs.clear()
-    if sum(array.nbytes for array in outputs.values() if array.dtype.hasobject) > _LIGHT_BYTES:
+    if has_many_strings(outputs.values()):
         return await trio.to_thread.run_sync(_write, asked.model, outputs)
     return _write(asked.model, outputs)
 

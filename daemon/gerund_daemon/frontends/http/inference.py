@@ -11,6 +11,7 @@ from gerund.graph.dtypes import Array
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.messages import optional, optional_list, required
 from gerund.wire.models import Outputs
+from gerund.wire.strings import has_many_strings
 from gerund_daemon.frontends.http.json_bodies import read_json
 from gerund_daemon.frontends.http.messages import HEADER_LENGTH, JSON, Pieces, Request, Response
 from gerund_daemon.frontends.http.tensors import (
@@ -101,10 +102,11 @@ async def _respond(model: str, asked: _Asked, outputs: Outputs, claim: Claim) ->
     for name, array in outputs.items():
         entry = {"name": name, "datatype": output_datatype(name, array), "shape": array.shape}
         if asked.is_binary(name):
-            raw.append(to_raw(array))
+            is_slow = has_many_strings([array])
+            raw.append(await trio.to_thread.run_sync(to_raw, array) if is_slow else to_raw(array))
             entries.append((entry | {"parameters": {"binary_data_size": len(raw[-1])}}, None))
         else:
-            values += array.size
+            values += array.size + VALUES_PER_STEP * has_many_strings([array])
             entries.append((entry, array))
 
     if values <= VALUES_PER_STEP:

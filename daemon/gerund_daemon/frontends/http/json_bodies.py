@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import trio
 
 from gerund.wire.codec import Fields
+from gerund.wire.strings import LIGHT_BYTES
 from gerund_daemon.frontends.http.messages import Request
 from gerund_daemon.frontends.inference_protocol.requests import invalid
 
@@ -19,8 +20,18 @@ _LIGHT_BYTES = 16 * 1024
 async def read_json(request: Request, interpret: Callable[[Fields], T]) -> T:
     """What `interpret` makes of the body's JSON object. For a large one it runs in a thread."""
     if len(request.json) <= _LIGHT_BYTES:
-        return interpret(_parse(request.json))
+        fields = _parse(request.json)
+        if len(request.binary) <= LIGHT_BYTES or not _has_strings(fields):
+            return interpret(fields)
     return await trio.to_thread.run_sync(lambda: interpret(_parse_politely(request.json)))
+
+
+def _has_strings(fields: Fields) -> bool:
+    """Unlike numbers, strings in the body's binary part are read one by one."""
+    entries = fields.get("inputs")
+    return isinstance(entries, list) and any(
+        isinstance(entry, dict) and entry.get("datatype") == "BYTES" for entry in entries
+    )
 
 
 def _parse_politely(text: memoryview) -> Fields:

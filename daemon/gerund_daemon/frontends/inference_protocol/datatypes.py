@@ -7,8 +7,9 @@ from types import MappingProxyType
 import numpy as np
 
 from gerund.errors import Code, GerundError
-from gerund.graph.dtypes import Array, DType
+from gerund.graph.dtypes import STRING, Array, DType, dtype_named
 from gerund.wire.codec import Buffer
+from gerund.wire.strings import decode_strings, encode_strings
 from gerund_daemon.frontends.inference_protocol.requests import invalid
 from gerund_daemon.system.settings import Limits, over_limit
 
@@ -16,12 +17,13 @@ _DATATYPES = MappingProxyType(
     {
         "bool": "BOOL",
         "bfloat16": "BF16",
+        "str": "BYTES",
         **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
         **{f"int{bits}": f"INT{bits}" for bits in (8, 16, 32, 64)},
         **{f"uint{bits}": f"UINT{bits}" for bits in (8, 16, 32, 64)},
     }
 )
-_DTYPES = MappingProxyType({datatype: np.dtype(name) for name, datatype in _DATATYPES.items()})
+_DTYPES = MappingProxyType({datatype: dtype_named(name) for name, datatype in _DATATYPES.items()})
 # A dtype's `name` is worked out anew each time, which is too slow for the request path.
 _BY_DTYPE = MappingProxyType({dtype: datatype for datatype, dtype in _DTYPES.items()})
 _MOST_AXES = 64
@@ -56,7 +58,12 @@ def output_datatype(name: str, array: Array) -> str:
 
 
 def from_raw(name: str, dtype: DType, shape: Sequence[int], raw: Buffer) -> Array:
-    """A view of little-endian, row-major bytes."""
+    """A view of little-endian, row-major bytes. Strings are copied, and must be UTF-8."""
+    if dtype == STRING:
+        try:
+            return decode_strings(raw, shape)
+        except ValueError as error:
+            raise invalid(f"input {name!r} of shape {list(shape)}: {error}") from None
     size = math.prod(shape) * dtype.itemsize
     if size != len(raw):
         raise invalid(
@@ -66,7 +73,7 @@ def from_raw(name: str, dtype: DType, shape: Sequence[int], raw: Buffer) -> Arra
 
 
 def to_raw(array: Array) -> Buffer:
-    return array.reshape(-1).view("B").data
+    return encode_strings(array) if array.dtype == STRING else array.reshape(-1).view("B").data
 
 
 def shaped(name: str, values: Array, shape: Sequence[int]) -> Array:
