@@ -199,9 +199,10 @@ class Connection:
             happened = self._state.receive_data(data)
             for event in happened:
                 self._dispatch(event, opened)
-            if replies := self._state.data_to_send():
-                # A client that leaves them unread is not read from either.
-                self._unsent += replies
+            replies = self._state.data_to_send()
+            self._unsent += replies
+            if self._unsent:
+                # A client that leaves our frames unread is not read from either.
                 await self.flush()
             unparsed = 0 if happened or replies else unparsed + len(data)
             if unparsed > _MOST_UNPARSED_BYTES:
