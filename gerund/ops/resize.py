@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from gerund.graph import Array, Dim, Node, NotStatic, Shape, Symbol
+from gerund.graph.traced import current
 from gerund.ops.core.operator import Cut, Operand, Operator
 from gerund.ops.core.rules import (
     choice,
     normal_axes,
     operands,
     sizes_of,
+    static,
     typed,
     unknown_shape,
     vector,
@@ -22,6 +24,8 @@ _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 )  # fmt: skip
+_REPEATING_TRANSFORMS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")
+_REPEATING_FACTORS = (2, 4, 8, 16, 32)
 
 
 class Taps(NamedTuple):
@@ -166,8 +170,14 @@ def cubic_weights(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
 
+def _is_kept(size: int, stretch: _Stretch) -> bool:
+    return bool(
+        stretch.output == size and stretch.grown == stretch.base and stretch.region == (0, 1)
+    )
+
+
 def _axis_taps(node: Node, size: int, stretch: _Stretch) -> Taps | None:
-    if stretch.output == size and stretch.grown == stretch.base and stretch.region == (0, 1):
+    if _is_kept(size, stretch):
         return None
     position = _coordinates(node, size, stretch)[:, None]
     scale = float(stretch.grown) / stretch.base if stretch.output else 1.0
@@ -196,6 +206,38 @@ def resize_taps(node: Node, x: Operand, *others: Operand | None) -> list[Taps | 
     """For each axis its taps, all in bounds, or None if the axis stays as it is."""
     pairs = zip(x.shape, _stretches(node, x, *others), strict=True)
     return [_axis_taps(node, int(size), stretch) for size, stretch in pairs]
+
+
+def repeating_taps(node: Node, x: Operand, *others: Operand | None) -> list[Taps | None]:
+    """As `resize_taps`, but an axis may have only the first period of a pattern.
+
+    Each further period lies one input element on, and positions past an end mean that end. Such
+    a pattern serves every size, so it leaves traced sizes traced.
+    """
+
+    def along(size: int, stretch: _Stretch) -> Taps | None:
+        if _is_kept(size, stretch):
+            return None
+        factor = current(stretch.output) // max(current(size), 1)
+        # With other factors, rounding would make the periods differ.
+        if factor in _REPEATING_FACTORS and _repeats(node, size, stretch, factor):
+            # The middle of an axis that is long enough for no tap to reach an end.
+            taps = cast(Taps, _axis_taps(node, 9, _Stretch(9 * factor, factor)))
+            indices, weights, outside = (part[4 * factor : 5 * factor] for part in taps)
+            return Taps(indices - 4, weights, outside)
+        output, grown, base = (int(n) if isinstance(n, int) else n for n in stretch[:3])
+        return _axis_taps(node, int(size), _Stretch(output, grown, base, stretch.region))
+
+    return list(map(along, static(x.shape), _stretches(node, x, *others)))
+
+
+def _repeats(node: Node, size: int, stretch: _Stretch, factor: int) -> bool:
+    return bool(
+        _transform(node) in _REPEATING_TRANSFORMS
+        and not node.attrs.get("exclude_outside", 0)
+        and stretch.output == size * factor
+        and stretch.grown == stretch.base * factor
+    )
 
 
 def _resize(node: Node, x: Array, *others: Array | None) -> Array:

@@ -9,7 +9,6 @@ from gerund.drivers.cpu.arguments import (
     Arguments,
     Integer,
     IntegerList,
-    Items,
     Memory,
     Ref,
 )
@@ -18,6 +17,7 @@ from gerund.drivers.cpu.kernel import (
     Context,
     CpuLaunch,
     Known,
+    Phase,
     Shapes,
     operands_of,
 )
@@ -27,9 +27,10 @@ from gerund.graph import DType, Node
 from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
 from gerund.lower.layout import lies_as
 from gerund.ops.core.operator import dtype_of
-from gerund.ops.resize import Taps, blends, resize_taps
+from gerund.ops.resize import Taps, blends, repeating_taps
 
 OP_TYPES = frozenset({"Resize", "Upsample"})
+_TAP_BYTES = 16
 
 
 class ResampleArguments(Arguments):
@@ -46,9 +47,36 @@ class ResampleArguments(Arguments):
     width: Integer
     taps_down: Integer
     taps_across: Integer
+    # What `ListTaps` has written.
+    down: Memory
+    across: Memory
+
+
+class TapsArguments(Arguments):
     # For each tap, its offset and then the bits of its weight as a float64.
-    down: IntegerList
-    across: IntegerList
+    table: Memory
+    # The same for one period, with positions in place of offsets.
+    pattern: IntegerList
+    period: Integer
+    taps: Integer
+    # The axis in the output and in the image, and the image's stride along it.
+    outputs: Integer
+    size: Integer
+    stride: Integer
+
+
+@dataclass(frozen=True)
+class ListTaps:
+    """Repeats a pattern of taps along one axis."""
+
+    def emit(self, k: TileCode, a: TapsArguments) -> None:
+        table = a.table.of(INT64)
+        for position in k.range(a.outputs):
+            shift, within = divmod(position, a.period)
+            for tap in k.range(a.taps):
+                source, target = 2 * (within * a.taps + tap), 2 * (position * a.taps + tap)
+                index = (a.pattern[source] + shift).at_least(0).at_most(a.size - 1)
+                table[target], table[target + 1] = index * a.stride, a.pattern[source + 1]
 
 
 @dataclass(frozen=True)
@@ -60,9 +88,9 @@ class Resample:
 
     def emit(self, k: TileCode, a: ResampleArguments) -> None:
         image, output = a.image.of(self.dtype), a.output.of(self.dtype)
-        inner, width, down, across = a.inner, a.width, a.down, a.across
+        inner, width, down, across = a.inner, a.width, a.down.of(INT64), a.across.of(INT64)
 
-        def weight(taps: Items[Val], tap: Val) -> Val:
+        def weight(taps: Pointer, tap: Val) -> Val:
             return taps[2 * tap + 1].view(FLOAT64).to(FLOAT32)
 
         def sample(source: Pointer, y: Val, x: Val, at: Val | int, lanes: Lanes) -> Val:
@@ -98,10 +126,11 @@ class Resize:
     def __init__(self, node: Node, context: Context) -> None:
         self._node, self._context = node, context
         self._function = context.compile(Resample(dtype_of(node), blends(node)))
+        self._list_taps = context.compile(ListTaps())
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         shape = inputs[0] or ()
-        by_axis = resize_taps(self._node, *operands_of(inputs, known))
+        by_axis = repeating_taps(self._node, *operands_of(inputs, known))
         order = self._node.output.layout or range(len(shape))
         # An axis of size 1 leads, so that there always are two to resample.
         sizes = [1, *(shape[axis] for axis in order)]
@@ -110,9 +139,11 @@ class Resize:
         if not moved or moved[-1] - moved[0] > 1 or any(t.outside.any() for t in taps if t):
             return None
         last = moved[-1]
-        down, across = (taps[axis] or _unchanged(sizes[axis]) for axis in (last - 1, last))
+        down, across = (taps[axis] or _unchanged() for axis in (last - 1, last))
         inner = math.prod(sizes[last + 1 :])
-        (height, taps_down), (width, taps_across) = down.indices.shape, across.indices.shape
+        height, width = [1, *((outputs[0] or ())[axis] for axis in order)][last - 1 : last + 1]
+        taps_down, taps_across = down.indices.shape[1], across.indices.shape[1]
+        tables = Ref.scratch(), Ref.scratch(height * taps_down * _TAP_BYTES)
         rows = math.prod(sizes[: last - 1]) * height
         tiles, per_tile = self._context.split(rows, width * inner * taps_down * taps_across)
         arguments = ResampleArguments(
@@ -126,19 +157,32 @@ class Resize:
             width=width,
             taps_down=taps_down,
             taps_across=taps_across,
-            down=_words(down, sizes[last] * inner),
-            across=_words(across, inner),
+            down=tables[0],
+            across=tables[1],
         )
-        return CpuLaunch([self._function.phase(tiles, arguments)])
+        phases = [
+            self._listing(tables[0], down, height, sizes[last - 1], sizes[last] * inner),
+            self._listing(tables[1], across, width, sizes[last], inner),
+            self._function.phase(tiles, arguments),
+        ]
+        return CpuLaunch(phases, (height * taps_down + width * taps_across) * _TAP_BYTES)
+
+    def _listing(self, table: Ref, taps: Taps, outputs: int, size: int, stride: int) -> Phase:
+        pairs = np.stack([taps.indices, taps.weights.astype(FLOAT64).view(INT64)], axis=-1)
+        arguments = TapsArguments(
+            table=table,
+            pattern=pairs.ravel().tolist(),
+            period=pairs.shape[0],
+            taps=pairs.shape[1],
+            outputs=outputs,
+            size=size,
+            stride=stride,
+        )
+        return self._list_taps.phase(1, arguments)
 
 
-def _unchanged(size: int) -> Taps:
-    return Taps(np.arange(size)[:, None], np.ones((size, 1)), np.zeros(size, bool))
-
-
-def _words(taps: Taps, step: int) -> list[int]:
-    pairs = np.stack([taps.indices * step, taps.weights.astype(FLOAT64).view(INT64)], axis=-1)
-    return list(pairs.ravel().tolist())
+def _unchanged() -> Taps:
+    return Taps(np.zeros((1, 1), INT64), np.ones((1, 1)), np.zeros(1, bool))
 
 
 def supports(node: Node) -> bool:
