@@ -13,7 +13,10 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from numbers import Integral, Number
 from typing import Any, cast
+
+import numpy as np
 
 # The interpreter gives up on results of this size, well before an int64 would wrap.
 LIMIT = 2**62
@@ -107,7 +110,7 @@ class SizeProgram:
             assert number.program is self, "a traced integer was kept from another plan"
             return number.position
         if type(number) is not int:
-            if not _is_integer(number):
+            if not isinstance(number, Integral):
                 return -1
             number = int(number)
         position = self._constants.get(number)
@@ -132,7 +135,7 @@ def _binary(op: Op, *, flipped: bool = False, neutral: int | None = None) -> Any
         elif type(other) is Traced:
             if is_trivial_on_itself and other is self:
                 return _FUNCTIONS[op](0, 0)
-        elif other is None or isinstance(other, str | tuple | list):
+        elif not isinstance(other, Number | np.bool_ | np.ndarray):
             return NotImplemented
         return program.apply(op, other, self) if flipped else program.apply(op, self, other)
 
@@ -193,6 +196,9 @@ class Traced:
     def __neg__(self) -> Any:
         return self.program.apply(Op.SUBTRACT, 0, self)
 
+    def __pos__(self) -> Any:
+        return self + 0
+
     def __abs__(self) -> Any:
         return self.program.apply(Op.MOST, self, -self)
 
@@ -221,11 +227,6 @@ class Traced:
     __pow__, __rpow__ = _pinning("pow"), _pinning_right("pow")
     __lshift__, __rlshift__ = _pinning("lshift"), _pinning_right("lshift")
     __rshift__, __rrshift__ = _pinning("rshift"), _pinning_right("rshift")
-
-
-def _is_integer(number: Any) -> bool:
-    """Whether it is a bool, an enumeration's member or one of numpy's integers."""
-    return hasattr(number, "__index__") and not getattr(number, "ndim", 0)
 
 
 def _pinned(number: Any) -> Any:

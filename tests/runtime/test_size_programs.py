@@ -9,6 +9,7 @@ import pytest
 
 from gerund.drivers import open_driver
 from gerund.drivers.contract import DriverOptions
+from gerund.graph import Symbol
 from gerund.graph.traced import SizeProgram, current, least, most, pick
 
 FREE = [
@@ -64,6 +65,11 @@ def test_a_program_gives_what_python_does_or_refuses(run_sizes, functions, fewes
                 accepted, first = accepted + 1, inputs
             assert list(map(current, results)) == compute(recipe, first)
     assert accepted > fewest
+
+
+def test_a_size_that_a_rule_leaves_open_costs_no_guard():
+    program, results = trace([(lambda a, b: (a, b) == (Symbol.unknown(), b), 0, 1)], [20, 3])
+    assert (results[-1], program.length) == (False, 0)
 
 
 def test_a_branch_admits_the_requests_that_go_the_same_way(run_sizes):

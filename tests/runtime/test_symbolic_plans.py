@@ -112,6 +112,44 @@ def test_what_cannot_be_traced_gets_a_plan_for_each_value():
         assert model.plan_cache() == {"plans": 3, "hits": 3, "misses": 3}
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "r = Mod(n, four) m = Sub(n, r)",
+        "r = Neg(n) s = Abs(r) t = Min(s, four) m = Max(t, zero)",
+        "r = Concat<axis=0>(n, four) s = ReduceProd(r) m = Div(s, four)",
+        "r = Less(n, four) m = Where(r, zero, n)",
+        "r = Cast<to=1>(n) s = Mul(r, two) t = Floor(s) u = Cast<to=7>(t) m = Div(u, four)",
+        "r = Cast<to=6>(n) s = Add(r, r) t = Cast<to=7>(s) m = Div(t, four)",
+    ],
+)
+def test_arithmetic_on_sizes_is_left_to_the_size_program(steps):
+    text = f"""g (float[a] x) => (float[b] y, int64[1] m)
+    <int64[1] zero = {{0}}, int64[1] four = {{4}}, float two = {{2}}> {{
+        n = Shape(x) {steps} y = Slice(x, zero, m)
+    }}"""
+    with load(text, "cpu", optimisation=0) as model:
+        check(model, text, ({"x": floats(n)} for n in (9, 30, 101, 7)))
+        assert model.plan_cache()["misses"] == 1
+        check(model, text, ({"x": floats(n)} for n in (3, 2, 1, 0)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("transform", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("given", ["scales", ", sizes"])
+def test_upsampling_by_powers_of_two_serves_every_size(mode, transform, given):
+    text = f"""g (float[1, 3, h, w] x) => (float[1, 3, a, b] y)
+    <float[4] scales = {{1, 1, 2, 4}}, int64[4] factors = {{1, 1, 2, 4}}> {{
+        shape = Shape(x)
+        sizes = Mul(shape, factors)
+        y = Resize<mode="{mode}", coordinate_transformation_mode="{transform}">(x, , {given})
+    }}"""
+    with load(text, "cpu") as model:
+        check(model, text, ({"x": floats(1, 3, h, w)} for h, w in [(5, 7), (2, 2), (33, 20)]))
+        assert model.plan_cache()["misses"] == 1
+        check(model, text, [{"x": floats(1, 3, 1, 1)}])
+
+
 def test_the_arena_stays_near_that_of_a_plan_for_the_one_shape():
     rng = random.Random(0)
     with load(LOPSIDED, "cpu", optimisation=0) as model:
