@@ -80,6 +80,18 @@ class Decoder:
         return [frame]
 
     def feed(self, data: bytes) -> list[Frame]:
+        # Nearly always, a read is one whole frame.
+        if not self.mid_frame and len(data) >= _PREFIX_SIZE:
+            header_size, payload_size = _PREFIX.unpack_from(data)
+            start = _PREFIX_SIZE + header_size
+            if start + payload_size == len(data) and header_size <= self._max_header_bytes:
+                frame = self._begin(data[_PREFIX_SIZE:start], payload_size)
+                if frame.refusal is None:
+                    frame.payload = bytearray(data[start:])
+                return [frame]
+        return self._split(data)
+
+    def _split(self, data: bytes) -> list[Frame]:
         frames: list[Frame] = []
         position = 0
         if self.mid_frame:

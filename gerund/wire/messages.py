@@ -54,7 +54,9 @@ def optional(fields: Fields, key: str, kind: type[T]) -> T | None:
 
 
 def required(fields: Fields, key: str, kind: type[T]) -> T:
-    value = optional(fields, key, kind)
+    value: T | None = fields.get(key)
+    if type(value) is not kind:
+        value = optional(fields, key, kind)
     if value is None:
         raise GerundError(Code.INVALID_ARGUMENT, f"{key!r} is missing")
     return value
@@ -62,7 +64,7 @@ def required(fields: Fields, key: str, kind: type[T]) -> T:
 
 def optional_list(fields: Fields, key: str, kind: type[T]) -> list[T] | None:
     values = optional(fields, key, list)
-    if values and any(type(value) is not kind for value in values):
+    if values and set(map(type, values)) != {kind}:
         raise GerundError(Code.INVALID_ARGUMENT, f"{key!r} must be a list of {kind.__name__}")
     return values
 

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.strings import (
-    STRING,
     STRING_NAME,
     as_strings,
     decode_strings,
@@ -41,11 +40,13 @@ def aligned(size: int) -> int:
 
 def wire_size(array: Array) -> int:
     """The bytes that it takes on the wire, which is what limits count."""
-    return encoded_size(array) if array.dtype == STRING else array.nbytes
+    return encoded_size(array) if array.dtype.hasobject else array.nbytes
 
 
 def as_tensor(name: str, value: ArrayLike) -> Array:
     """`value` as an array of a type that the wire has, in this machine's byte order."""
+    if type(value) is np.ndarray and value.dtype in _NAMES:
+        return value
     if holds_text(value):
         return as_strings(repr(name), value)
     try:
@@ -81,7 +82,7 @@ def pack(arrays: Mapping[str, Array]) -> tuple[Fields, list[Buffer]]:
         if padding := -end % ALIGNMENT:
             buffers.append(bytes(padding))
         end += padding
-        if array.dtype == STRING:
+        if array.dtype.hasobject:
             buffers.append(encode_strings(array))
             place = {"offset": end, "size": len(buffers[-1])}
             descriptions[name] = {"dtype": STRING_NAME, "shape": array.shape, **place}

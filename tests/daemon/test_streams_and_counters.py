@@ -146,6 +146,14 @@ async def test_a_stream_that_fails_lacks_its_last_chunk(mock_clock, simulation, 
     mock_clock.autojump_threshold = 0.01
 
 
+async def test_an_idle_connection_is_closed_after_75_seconds(mock_clock, events):
+    async with await events(b"absent") as stream:
+        await read_until(stream, b"}")
+        started, mock_clock.autojump_threshold = trio.current_time(), 0.01
+        assert await stream.receive_some() == b""
+        assert trio.current_time() - started >= 75
+
+
 async def test_counters_add_up_over_batches_failures_and_a_swap(autojump_clock, gateway):
     async def infer(rows, timeout=None):
         with gateway.claim() as claim, suppress(GerundError):

@@ -22,6 +22,7 @@ from gerund_daemon.system.settings import Http, Limits
 # less, so that they are the ones to close it.
 IDLE_SECONDS = 75
 
+_IDLE_LOOK_SECONDS = 5
 _READ_BYTES = 1 << 16
 # A client that is slower than this, once `io_timeout` is used up, is timed out.
 _SLOWEST_BYTES_PER_SECOND = 64 * 1024
@@ -107,8 +108,11 @@ class TcpStream:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        # Around the connection's task: cancelling it, or its deadline, closes the connection.
+        # Around the connection's task: cancelling it closes the connection.
         self.scope = trio.CancelScope()
+        # Set it to 0 while waiting for a request, and to None when one comes. The server counts
+        # it up, and closes the connection past IDLE_SECONDS: a timer for each request costs more.
+        self.idle_seconds: int | None = None
         self._hung_up = self._ends_on_hang_up = False
 
     async def receive(self, most: int = _READ_BYTES) -> bytes:
@@ -194,10 +198,20 @@ class TcpServer:
 
                 for listener in listeners.sockets:
                     nursery.start_soon(accept_forever, listener, accepted)
+                nursery.start_soon(self._close_idle)
                 while True:
                     await trio.lowlevel.wait_readable(hang_ups.fileno())
                     for descriptor, _ in hang_ups.poll(0):
                         self._streams[descriptor].hang_up()
+
+    async def _close_idle(self) -> None:
+        while True:
+            await trio.sleep(_IDLE_LOOK_SECONDS)
+            for stream in self._streams.values():
+                if stream.idle_seconds is not None:
+                    stream.idle_seconds += _IDLE_LOOK_SECONDS
+                    if stream.idle_seconds > IDLE_SECONDS:
+                        stream.scope.cancel()
 
     async def _run_connection(self, sock: socket.socket, hang_ups: select.epoll) -> None:
         with sock:

@@ -72,8 +72,12 @@ class Claim:
 
     def resize(self, size: int) -> None:
         """Hold `size` bytes in all, or raise as `grow` does."""
-        self._budget.check(size, self.size)
-        self.settle(size)
+        budget = self._budget
+        held = budget.held + size - self.size
+        if held > budget.limit:
+            budget.check(size, self.size)
+        budget.held, self.size = held, size
+        budget.progress += 1
 
     def settle(self, size: int) -> None:
         """Hold `size` bytes in all. For bytes that exist already, so it never refuses."""

@@ -64,7 +64,8 @@ class Dispatcher:
         elif self._batches or self._running or self.queue or not self._start([job], now):
             self.queue.add(job)
             self._dispatch(now)
-        self._wake_by(job.deadline)
+        if job.timeout < math.inf:
+            self._wake_by(job.deadline)
 
     def refuse(self, job: Job, error: GerundError) -> None:
         job.arrived = trio.current_time()
@@ -89,12 +90,13 @@ class Dispatcher:
         # The worker gets its next batch before this reply is passed on.
         if self.queue or self._idle_waiters:
             self._dispatch(trio.current_time())
-        if error := error_of(frame.header):
+        if "error" in frame.header and (error := error_of(frame.header)):
             self._rest_of_run = 0
             self._finish(job, error)
             return
         result, self.plan_cache = frame.header["result"], frame.header["plan_cache"]
-        self.kept.pop(job.fields.get("kept", ""), None)
+        if self.kept:
+            self.kept.pop(job.fields.get("kept", ""), None)
         if "kept" in result:
             self.kept[result["kept"]] = job.fields["session"]
             if job.reply is None:

@@ -1,6 +1,5 @@
 """Waiting for the parts of one connection's requests, each within its time limit."""
 
-import math
 from http import HTTPStatus
 
 import trio
@@ -8,7 +7,7 @@ import trio
 from gerund.errors import Code
 from gerund_daemon.frontends.http.messages import HttpError
 from gerund_daemon.frontends.http.parsing import Head, RequestParser
-from gerund_daemon.frontends.tcp import IDLE_SECONDS, Patience, TcpStream
+from gerund_daemon.frontends.tcp import Patience, TcpStream
 
 _BODY_READ_BYTES = 256 * 1024
 
@@ -31,10 +30,10 @@ class RequestReader:
         if self._events:
             await trio.lowlevel.checkpoint()
         else:
-            self._stream.scope.deadline = trio.current_time() + IDLE_SECONDS
+            self._stream.idle_seconds = 0
             while not (self._events or self._parser.in_head):
                 self._parser.feed(await self._stream.receive())
-            self._stream.scope.deadline = math.inf
+            self._stream.idle_seconds = None
         if not self._events:
             with trio.move_on_after(self._io_timeout):
                 while not self._events:

@@ -21,8 +21,8 @@ def check_version(version: str | None) -> None:
 
 def check_parameters(parameters: Fields) -> None:
     """Those of a request, an input or an output."""
-    for key in _UNSUPPORTED:
-        if parameters.get(key):
+    for key in parameters:
+        if key in _UNSUPPORTED and parameters[key]:
             raise GerundError(Code.UNSUPPORTED, f"the parameter {key!r} is not supported")
 
 
