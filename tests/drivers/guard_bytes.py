@@ -4,6 +4,8 @@ Every tensor gets guard bytes on both sides: in the arena, among a launch's inpu
 and after each thread's scratch memory. Each kernel task gets a first phase that paints the guards
 of what it may write and copies all that memory, and a last phase that compares the two. So a
 stray write is found wherever it lands, and is blamed on the task that made it.
+
+A key/value cache has no guards: kernels find its header before it, so it cannot be moved.
 """
 
 import ctypes
@@ -21,6 +23,7 @@ from gerund.drivers.cpu.pool import Pool
 from gerund.drivers.cpu.program import CpuProgram
 from gerund.drivers.cpu.scheduler import Shared
 from gerund.plan import memory
+from gerund.runtime.kv_caches import KvCaches
 
 GUARD = 256
 # Repeated, this is a NaN in every float type, so it also shows in a result that depends on memory
@@ -49,6 +52,7 @@ class GuardBytes:
         self._regions = {}
         self._copies = []
         self._pool = None
+        self._caches = {}
         self._callbacks = [_TILE_FUNCTION(self._before), _TILE_FUNCTION(self._after)]
         aligned = memory.aligned
         monkeypatch.setattr(memory, "aligned", lambda nbytes: aligned(nbytes) + GUARD)
@@ -57,6 +61,7 @@ class GuardBytes:
             (CpuDriver, "prepare", self._prepare),
             (CpuDriver, "reserve", self._reserve),
             (Pool, "reserve_scratch", self._reserve_scratch),
+            (KvCaches, "extend", self._extend),
             (CpuProgram, "launch", self._launch),
         ):
             monkeypatch.setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
@@ -89,19 +94,26 @@ class GuardBytes:
     def _prepare(self, prepare, driver, nodes):
         return {node: _Watched(self, node, k) for node, k in prepare(driver, nodes).items()}
 
+    def _extend(self, extend, *arguments):
+        cache = extend(*arguments)
+        self._caches[pages.address_of(cache)] = cache
+        return cache
+
     def _launch(self, launch, program, slots, *arguments):
-        moved = []
+        moved = {}
         for number, slot in enumerate(slots):
-            room = self._allocate(f"slot {number}", slot.nbytes)
-            moved.append(room.view(slot.dtype).reshape(slot.shape))
-            moved[-1][...] = slot
+            if pages.address_of(slot) not in self._caches:
+                room = self._allocate(f"slot {number}", slot.nbytes)
+                moved[number] = room.view(slot.dtype).reshape(slot.shape)
+                moved[number][...] = slot
         try:
-            return launch(program, moved, *arguments)
+            return launch(program, [moved.get(*pair) for pair in enumerate(slots)], *arguments)
         finally:
-            for number, (slot, result) in enumerate(zip(slots, moved, strict=True)):
+            self._caches.clear()
+            for number, result in moved.items():
                 del self._regions[f"slot {number}"]
-                if slot.flags.writeable:
-                    slot[...] = result
+                if slots[number].flags.writeable:
+                    slots[number][...] = result
 
     def around(self, node, launch, outputs):
         """The launch between the two phases that watch it. Its sizes may be symbolic."""
@@ -127,7 +139,7 @@ class GuardBytes:
         shared = self._pool._shared
         first, stride = int(shared[Shared.SCRATCH]), int(shared[Shared.SCRATCH_STRIDE])
         pieces += [(first + i * stride, integers[1]) for i in range(shared[Shared.THREADS])]
-        return [(address, size) for address, size in pieces if size]
+        return [(address, size) for address, size in pieces if size and address not in self._caches]
 
     def _before(self, pointers, integers, *_):
         for address, size in self._writable(pointers, integers):

@@ -52,8 +52,10 @@ class Stack:
     def ints(self, *numbers):
         return self.constant(numbers, np.int64)
 
-    def node(self, op_type, *inputs, outputs=1, **attrs):
-        node = self.builder.node(op_type, inputs, attrs, outputs=outputs)
+    def node(self, op_type, *inputs, outputs=1, opset=None, domain="", **attrs):
+        node = self.builder.node(
+            op_type, inputs, attrs, outputs=outputs, opset=opset, domain=domain
+        )
         infer_node(node)
         return node.outputs
 
@@ -132,20 +134,86 @@ def quantised_dense(s, x):
     return s.cast(s.op("Mul", sums, s.op("Mul", scale, s.constant(0.01 / depth**0.5, np.float32))))
 
 
+def _heads_first(s, x, heads):
+    split = s.op("Reshape", x, s.ints(0, 0, heads, x.shape[2] // heads))
+    return s.op("Transpose", split, perm=[0, 2, 1, 3])
+
+
+def _heads_merged(s, x):
+    merged = s.op("Transpose", x, perm=[0, 2, 1, 3])
+    return s.op("Reshape", merged, s.ints(0, 0, x.shape[1] * x.shape[3]))
+
+
 def attention(s, x):
     heads = next(count for count in (s.pick(2, 4), 3, 1) if x.shape[2] % count == 0)
-    depth, memory = x.shape[2] // heads, s.input("n", "k", x.shape[2])
-
-    def split(value, *order):
-        return s.op("Transpose", s.op("Reshape", value, s.ints(0, 0, heads, depth)), perm=order)
-
-    scores = s.op("MatMul", split(x, 0, 2, 1, 3), split(memory, 0, 2, 3, 1))
-    scores = s.op("Mul", scores, s.constant(depth**-0.5))
+    memory = s.input("n", "k", x.shape[2])
+    keys = s.op("Transpose", _heads_first(s, memory, heads), perm=[0, 1, 3, 2])
+    scores = s.op("MatMul", _heads_first(s, x, heads), keys)
+    scores = s.op("Mul", scores, s.constant(keys.shape[2] ** -0.5))
     if s.pick(True, False):
         scores = s.op("Add", scores, s.input("n or 1", 1, 1, "k"))
-    mixed = s.op("MatMul", s.op("Softmax", scores, axis=-1), split(memory, 0, 2, 1, 3))
-    merged = s.op("Transpose", mixed, perm=[0, 2, 1, 3])
-    return s.op("Reshape", merged, s.ints(0, 0, heads * depth))
+    weights = s.op("Softmax", scores, axis=-1)
+    return _heads_merged(s, s.op("MatMul", weights, _heads_first(s, memory, heads)))
+
+
+def cached_attention(s, x):
+    """As exporters write a decoder: the new keys and values go on the end of their pasts."""
+    heads = next(count for count in (s.pick(2, 4), 3, 1) if x.shape[2] % count == 0)
+    depth, joined = x.shape[2] // heads, []
+    for source in (s.op("Neg", x), s.op("Tanh", x)):
+        new = _heads_first(s, source, heads)
+        joined.append(s.op("Concat", s.input("n", heads, "k", depth), new, axis=2))
+        s.output(joined[-1])
+    keys = s.op("Transpose", joined[0], perm=[0, 1, 3, 2])
+    scores = s.op("Mul", s.op("MatMul", _heads_first(s, x, heads), keys), s.constant(depth**-0.5))
+    return _heads_merged(s, s.op("MatMul", s.op("Softmax", scores, axis=-1), joined[1]))
+
+
+def rotary(s, x):
+    doubled, width = s.op("Concat", x, s.op("Neg", x), axis=2), x.shape[2]
+    pairs = s.pick(width, (width + 1) // 2)
+    cos, sin = (s.input("n", "m", pairs) for _ in range(2))
+    attrs = {"num_heads": 1, "interleaved": s.pick(0, 1), "rotary_embedding_dim": 2 * pairs}
+    return s.op("RotaryEmbedding", doubled, cos, sin, opset=23, **attrs)
+
+
+def top_k(s, x):
+    count = s.op("Div", s.op("Add", s.size(x, 1), s.ints(1)), s.ints(s.pick(2, 5)))
+    for k, axis in ((count, 1), (s.ints(s.pick(1, 3)), 2)):
+        for result in s.node("TopK", x, k, outputs=2, axis=axis, largest=s.pick(0, 1)):
+            s.output(result)
+    return s.op("Abs", x)
+
+
+def predictors(s, x):
+    """The classical models, on each position's features."""
+    width, targets = x.shape[2], s.pick(1, 3, 9)
+    rows = s.op("Flatten", s.cast(x, np.float32), axis=2)
+
+    def numbers(count):
+        return (s.numbers.standard_normal(count) / width**0.5).tolist()
+
+    def predict(op_type, **attrs):
+        s.output(s.op(op_type, rows, opset=3, domain="ai.onnx.ml", **attrs))
+
+    predict("LinearRegressor", targets=targets, coefficients=numbers(targets * width))
+    predict(
+        "SVMRegressor", kernel_type="RBF", kernel_params=[1 / width, 0.0, 3.0], n_supports=19,
+        support_vectors=numbers(19 * width), coefficients=numbers(19), rho=[0.5],
+    )  # fmt: skip
+    # Each tree is one test and two leaves.
+    trees = s.pick(1, 7, 20)
+    predict(
+        "TreeEnsembleRegressor", n_targets=targets,
+        nodes_treeids=np.repeat(range(trees), 3).tolist(), nodes_nodeids=[0, 1, 2] * trees,
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"] * trees, nodes_values=numbers(3 * trees),
+        nodes_featureids=s.numbers.integers(width, size=3 * trees).tolist(),
+        nodes_truenodeids=[1, 0, 0] * trees, nodes_falsenodeids=[2, 0, 0] * trees,
+        target_treeids=np.repeat(range(trees), 2).tolist(), target_nodeids=[1, 2] * trees,
+        target_ids=s.numbers.integers(targets, size=2 * trees).tolist(),
+        target_weights=numbers(2 * trees),
+    )  # fmt: skip
+    return s.op("Abs", x)
 
 
 def broadcast(s, x):
@@ -314,7 +382,7 @@ def shuffle(s, x):
 
 # These come first or not at all: their results jump at a rounding error, or they need the
 # model's own input.
-OPENING = (large_dense, quantised_dense, scan, gather)
+OPENING = (large_dense, quantised_dense, scan, gather, top_k, predictors, cached_attention, rotary)
 TEXT = (
     dense, sibling_products, product_of_inputs, attention, broadcast, layer_norm, softmax, reduce,
     transpose, rotate, fold, positions, pad, data_dependent, line_convolution,

@@ -29,6 +29,11 @@ REACHED = {
     "product_of_inputs": {"StagePanels"},
     "quantised_dense": {"FindRange", "Quantize", "MultiplyBlocks"},
     "attention": {"AttendFew", "AttendMany"},
+    "cached_attention": {"Append", "AttendCached"},
+    "rotary": {"Rotate"},
+    "top_k": {"Top"},
+    "predictors": {"LinearScores", "MachineScores", "WalkTrees"},
+    "line_convolution": {"CopyTransposed", "WindowProduct"},
     "layer_norm": {"NormalizeRows"},
     "softmax": {"SoftmaxRows", "SoftmaxColumns"},
     "scan": {"Running", "FindExtreme"},
@@ -57,6 +62,7 @@ def outcome(model, feed):
 
 
 def assert_devices_agree(stack, guard, threads=2, requests=14):
+    """Returns how often an earlier plan served."""
     graph = stack.builder.build()
     precision = 1e-4 if stack.dtype == np.float32 else 2e-2
     refused = 0
@@ -81,13 +87,18 @@ def assert_devices_agree(stack, guard, threads=2, requests=14):
                 np.testing.assert_allclose(
                     found[name], array, 0, tolerance, err_msg=f"{name} {where}", strict=True
                 )
+        reused = model.plan_cache()["hits"]
     assert refused <= requests // 2, f"most requests were refused by {format_graph(graph)}"
+    return reused
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.__name__)
 def test_the_cpu_follows_the_emulator(layer, guard):
-    assert_devices_agree(random_stack(layer, seed=list(layer.__name__.encode())), guard)
+    reused = assert_devices_agree(random_stack(layer, seed=list(layer.__name__.encode())), guard)
     assert guard.ran >= REACHED.get(layer.__name__, set())
+    if layer in (random_layers.large_dense, random_layers.residual):
+        # Otherwise the guards have fixed the sizes, and no size program is being tested.
+        assert reused >= 5
 
 
 @pytest.mark.models
