@@ -66,6 +66,8 @@ class Settings(NamedTuple):
     interleaved: bool
     # Whether the softmax has a key that scores 0 and has no value. `HEAD_SINK` sets that score.
     smooth: bool
+    # Whether the pasts have a fixed size, and hold only the latest positions.
+    evicts: bool
 
     @staticmethod
     def of(node: Node) -> "Settings":
@@ -79,6 +81,7 @@ class Settings(NamedTuple):
             attrs.get("do_rotary", 0) == 1,
             attrs.get("rotary_interleaved", 0) == 1,
             attrs.get("smooth_softmax", 0) == 1 or bool(node.optional_input(Input.HEAD_SINK)),
+            attrs.get("sliding_window_cache", 0) == 1,
         )
 
 
@@ -132,7 +135,12 @@ def _shape(node: Node, *given: Operand | None) -> list[Shape]:
         _check_rotary(inputs, batch, length, size)
     is_known = isinstance(total, int) and isinstance(past, int)
     room = most(total, past) if is_known else Symbol.derived("max", total, past)  # type: ignore[arg-type]
-    present = (batch, shared, room, size)
+    if settings.evicts and (not settings.window or below(past, settings.window)):
+        raise ValueError(
+            f"sliding_window_cache needs a past of at least local_window_size ({settings.window}) "
+            f"positions, not {past}"
+        )
+    present = (batch, shared, past if settings.evicts else room, size)
     shapes: list[Shape] = [(batch, length, settings.heads * size), present, present]
     return [*shapes, (batch, settings.heads, length, total)][: len(node.outputs)]
 
@@ -150,7 +158,8 @@ def _check_rotary(inputs: list[Any], batch: Dim, length: Dim, size: Dim) -> None
 
 def _dtype(node: Node) -> DType:
     refused = [i.name.lower() for i in list(Input)[12:16] if node.optional_input(i)]
-    refused += ["sliding_window_cache"] * bool(node.attrs.get("sliding_window_cache"))
+    if Settings.of(node).evicts and (node.optional_input(Input.ATTENTION_BIAS) or node.outputs[3:]):
+        refused.append("sliding_window_cache with attention_bias or output_qk")
     if refused:
         raise GerundError(Code.UNSUPPORTED, f"{node}: {refused[0]} is not supported")
     counts = (Input.SEQLENS_K, Input.TOTAL_SEQUENCE_LENGTH, Input.QUERY_SEQLENS)
@@ -183,7 +192,7 @@ def _rotary_positions(inputs: list[Any], positions: Array) -> Array:
 
 def _attend(node: Node, *given: Array | None) -> list[Array]:
     inputs, settings = _all_inputs(given), Settings.of(node)
-    packed, key, value, past_key, past_value, last_positions = inputs[:6]
+    packed, key, value, past_key, past_value = inputs[:5]
     _shape(node, *operands(*given))
     batch, length, hidden = packed.shape
     heads, shared, (size,) = *settings[:2], static([head_size(node, hidden)])
@@ -194,13 +203,8 @@ def _attend(node: Node, *given: Array | None) -> list[Array]:
 
     total = inputs[Input.TOTAL_SEQUENCE_LENGTH].item()
     past = 0 if past_key is None else past_key.shape[2]
-    room, ends = max(total, past), last_positions.reshape(batch).astype(INT64) + 1
-    counts = inputs[Input.QUERY_SEQLENS]
-    counts = np.minimum(length, ends) if counts is None else counts
-    starts = ends - counts
-    wrong = (ends < 1) | (ends > total) | (starts < 0) | (starts > past) | (starts + length > room)
-    if length and (wrong := wrong | (counts < 0) | (counts > length)).any():
-        raise ValueError(describe_bad_length(ends[wrong][0] - 1))
+    room = past + length if settings.evicts else max(total, past)
+    starts, ends = _extents(inputs, total if settings.evicts else min(past, room - length))
     positions = starts[:, None] + np.arange(length)
     if settings.rotary:
         places = _rotary_positions(inputs, positions)
@@ -209,27 +213,63 @@ def _attend(node: Node, *given: Array | None) -> list[Array]:
         # Attention reads the keys as the cache holds them.
         key = key.astype(node.output.dtype).astype(query.dtype)
 
-    presents = np.zeros((2, batch, shared, room, size), query.dtype)
-    for present, old, new in zip(presents, (past_key, past_value), (key, value), strict=True):
-        for row, start in enumerate(starts):
-            if start:
-                present[row, :, :start] = old[row, :, :start]
-            present[row, :, start : start + length] = new[row]
-    keys, values = presents[:, :, :, :total].repeat(heads // shared, 2)
+    # From here on, positions count from the first that the past holds.
+    evicted = np.array([start - _held(settings, start, past) for start in starts], INT64)
+    whole = np.zeros((2, batch, shared, room, size), query.dtype)
+    presents = np.zeros((2, *past_key.shape), query.dtype) if settings.evicts else whole
+    for row, (start, end) in enumerate(zip(starts - evicted, ends - evicted, strict=True)):
+        if start:
+            whole[:, row, :, :start] = past_key[row, :, :start], past_value[row, :, :start]
+        whole[:, row, :, start : start + length] = key[row], value[row]
+        if settings.evicts:
+            held = _held(settings, ends[row], past)
+            presents[:, row, :, :held] = whole[:, row, :, end - held : end]
+    count = room if settings.evicts else total
+    keys, values = whole[:, :, :, :count].repeat(heads // shared, 2)
     scores = query @ keys.swapaxes(2, 3) * score_scale(node, size)
+    visible = _visible(settings, positions - evicted[:, None], ends - evicted, count)
+    shown, weights = _weigh(settings, inputs, scores, visible)
+    mixed = (weights @ values).swapaxes(1, 2).reshape(batch, length, heads * size)
+    return [mixed, *presents, weights if node.attrs.get("qk_output") == 2 else shown]
+
+
+def _extents(inputs: list[Any], latest_start: int) -> tuple[Array, Array]:
+    """How many positions each row has before the step, and after it."""
+    batch, length, _ = inputs[Input.QUERY].shape
+    ends = inputs[Input.SEQLENS_K].reshape(batch).astype(INT64) + 1
+    counts = inputs[Input.QUERY_SEQLENS]
+    counts = np.minimum(length, ends) if counts is None else counts
+    starts = ends - counts
+    wrong = (ends < 1) | (ends > inputs[Input.TOTAL_SEQUENCE_LENGTH].item())
+    wrong |= (counts < 0) | (counts > length) | (starts < 0) | (starts > latest_start)
+    if wrong.any():
+        raise ValueError(describe_bad_length(ends[wrong][0] - 1))
+    return starts, ends
+
+
+def _held(settings: Settings, length: int, capacity: int) -> int:
+    """How many of a row's latest positions its cache holds.
+
+    A full cache that evicts drops at once all that the next token will not see.
+    """
+    if not settings.evicts or length <= capacity:
+        return length
+    return capacity - (capacity - length) % (capacity - settings.window + 1)
+
+
+def _weigh(
+    settings: Settings, inputs: list[Any], scores: Array, visible: Array
+) -> tuple[Array, Array]:
+    """The finished scores, with 0 for a key that is not visible, and their softmax."""
     if settings.softcap:
         scores = settings.softcap * np.tanh(scores / settings.softcap)
     if (bias := inputs[Input.ATTENTION_BIAS]) is not None:
         scores = scores + bias
-    visible = _visible(settings, positions, ends, total)
     shown, scores = (np.where(visible, scores, filler) for filler in (0, -np.inf))
     if settings.smooth:
-        sink = inputs[Input.HEAD_SINK]
-        extra = np.zeros((batch, heads, length, 1), scores.dtype)
+        sink, extra = inputs[Input.HEAD_SINK], np.zeros((*scores.shape[:3], 1), scores.dtype)
         scores = np.concatenate([scores, extra if sink is None else extra + sink[:, None, None]], 3)
-    weights = softmax(scores, 3)[..., :total]
-    mixed = (weights @ values).swapaxes(1, 2).reshape(batch, length, heads * size)
-    return [mixed, *presents, weights if node.attrs.get("qk_output") == 2 else shown]
+    return shown, softmax(scores, 3)[..., : shown.shape[3]]
 
 
 def _visible(settings: Settings, positions: Array, ends: Array, total: int) -> Array:

@@ -133,9 +133,27 @@ def test_lengths_and_positions_that_do_not_fit_are_refused(change, message, devi
         loaded.run(inputs)
 
 
-def test_a_cache_that_evicts_is_refused_by_name():
-    with pytest.raises(GerundError, match="sliding_window_cache is not supported"):
-        compile_model(grouped(1, [3], 4, sliding_window_cache=1, local_window_size=4)[0])
+@pytest.mark.parametrize(
+    ("tokens", "end", "capacity", "held"),
+    [(3, 3, 4, 3), (9, 9, 4, 4), (1, 12, 4, 4), (1, 7, 6, 4), (1, 9, 6, 6), (5, 14, 6, 5)],
+)
+def test_a_cache_that_evicts_holds_the_latest_positions(tokens, end, capacity, held):
+    window = {"sliding_window_cache": 1, "local_window_size": 4}
+    model, inputs = grouped(tokens, [end], capacity, pairs=8, **window)
+    wanted = run_onnxruntime(model, inputs)
+    with LoadedModel(compile_model(model)) as loaded:
+        found = loaded.run(inputs).outputs
+    np.testing.assert_allclose(found["y"], wanted["y"], atol=1e-5)
+    for name in ("keys", "values"):
+        assert found[name].shape == wanted[name].shape
+        np.testing.assert_allclose(found[name][:, :, :held], wanted[name][:, :, :held], atol=1e-5)
+
+
+def test_a_quantised_cache_is_refused_by_name():
+    model, _ = grouped(1, [3], 2, sink=True)
+    model.graph.node[0].input.append("i11")
+    with pytest.raises(GerundError, match="k_scale is not supported"):
+        compile_model(model)
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])

@@ -27,12 +27,10 @@ def _form(node: Node) -> CachedAttention | None:
     presents = [value for value in node.outputs[1:3] if value]
     if any(user.op_type not in READS_ONLY_SHAPE for v in presents for user in v.consumers):
         return None
-    # The kernel is compiled for the size of a head and of its rotated part.
-    cos = node.optional_input(Input.COS_CACHE)
-    shapes = [value.shape for value in (presents[0], cos) if value]
-    if any(not shape or isinstance(shape[-1], Symbol) for shape in shapes):
+    # The kernel is compiled for the size of a head.
+    shape, settings = presents[0].shape, Settings.of(node)
+    if not shape or isinstance(size := shape[3], Symbol) or settings.evicts:
         return None
-    size, settings = int((presents[0].shape or ())[3]), Settings.of(node)
     scores = _scores(node, score_scale(node, size), settings.softcap)
     return CachedAttention(settings.heads, settings.shared_heads, size, size, scores)
 

@@ -48,7 +48,9 @@ class CacheArguments(Arguments):
     position_ids: Memory
     cos: Memory
     sin: Memory
+    # The shape of `cos` and `sin`.
     rotary_positions: Integer
+    rotated_pairs: Integer
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,6 @@ class CacheSpec:
     features: int
     # None for the exporters' Concat, where every row has the whole past.
     grouped: Settings | None = None
-    rotated_pairs: int = 0
     has_position_ids: bool = False
     has_query_seqlens: bool = False
 
@@ -142,9 +143,9 @@ class Token:
         spec, a = self._spec, self._a
         if not (spec.grouped and spec.grouped.rotary):
             return copy_features(k, source, target, 0, spec.depth)
-        start = self.rotary_position() * spec.rotated_pairs
+        start = self.rotary_position() * a.rotated_pairs
         cos, sin = a.cos.of(spec.dtype) + start, a.sin.of(spec.dtype) + start
-        rotation = Rotation(cos, sin, spec.rotated_pairs, spec.grouped.interleaved)
+        rotation = Rotation(cos, sin, a.rotated_pairs, spec.grouped.interleaved)
         rotation.apply(k, source, target, spec.depth)
 
 

@@ -40,11 +40,9 @@ class AttendToCaches:
         self._context, self._form = context, form
         cache = CacheSpec(dtype_of(node), form.shared_heads, form.depth, form.features)
         if form.axes is None:
-            cos = node.optional_input(Input.COS_CACHE)
             cache = replace(
                 cache,
                 grouped=Settings.of(node),
-                rotated_pairs=int(cos.shape[1]) if cos and cos.shape else 0,
                 has_position_ids=bool(node.optional_input(Input.POSITION_IDS)),
                 has_query_seqlens=bool(node.optional_input(Input.QUERY_SEQLENS)),
             )
@@ -79,7 +77,8 @@ class AttendToCaches:
         def optional(index: Input) -> Ref:
             return Ref.input(index) if form.axes is None else Ref.null()
 
-        cos = inputs[Input.COS_CACHE] if spec.cache.rotated_pairs else None
+        rotates = spec.cache.grouped and spec.cache.grouped.rotary
+        rotary_positions, rotated_pairs = (inputs[Input.COS_CACHE] or ()) if rotates else (0, 0)
         cache = partial(
             CacheArguments,
             keys=Ref.output(1),
@@ -94,7 +93,8 @@ class AttendToCaches:
             position_ids=optional(Input.POSITION_IDS),
             cos=optional(Input.COS_CACHE),
             sin=optional(Input.SIN_CACHE),
-            rotary_positions=cos[0] if cos else 0,
+            rotary_positions=rotary_positions,
+            rotated_pairs=rotated_pairs,
         )
         tiles, per_tile = self._context.split(tokens, 2 * form.shared_heads * form.depth)
         append = AppendArguments(cache=cache(per_tile=per_tile), key=key, value=value)
