@@ -29,7 +29,7 @@ class Header(IntEnum):
 class KvBuffer:
     """Keys or values as [batch, head, capacity, feature]. Nothing clears unused positions."""
 
-    __slots__ = ("address", "elements", "header")
+    __slots__ = ("_latest", "address", "elements", "header")
 
     def __init__(self, shape: Sizes, dtype: DType) -> None:
         size = math.prod(shape) * dtype.itemsize
@@ -40,6 +40,7 @@ class KvBuffer:
         self.header[Header.CAPACITY] = shape[2]
         self.elements: Array = np.ndarray(shape, dtype, memory, start + ALIGNMENT)
         self.address = address_of(self.elements)
+        self._latest = self.elements
 
     @staticmethod
     def holding(past: Array, capacity: int) -> "KvBuffer":
@@ -55,12 +56,13 @@ class KvBuffer:
 
     def prefix(self, length: int) -> Array:
         """A view of the first positions."""
-        return self.elements[:, :, :length]
+        self._latest = self.elements[:, :, :length]
+        return self._latest
 
     def begins_with(self, array: Array) -> bool:
         """Whether `array` is a `prefix` of this buffer."""
         own = self.elements
-        return (
+        return array is self._latest or (
             array.strides == own.strides
             and array.shape[:2] == own.shape[:2]
             and array.shape[3] == own.shape[3]

@@ -30,7 +30,7 @@ def to_physical(array: Array, layout: Layout) -> Array:
 def to_logical(dense: Array, shape: Sizes, layout: Layout) -> Array:
     """A view, with the logical shape, of elements that lie in that layout."""
     if layout is None:
-        return dense.reshape(shape)
+        return dense if dense.shape == shape else dense.reshape(shape)
     inverse = [layout.index(axis) for axis in range(len(layout))]
     return dense.reshape(physical_shape(shape, layout)).transpose(inverse)
 

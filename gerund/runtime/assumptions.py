@@ -41,12 +41,16 @@ class Assumptions:
                 if isinstance(dim, Symbol) and dim.name:
                     axes.setdefault(dim.name, []).append((value.name, axis))
         self._namesakes = {name: found for name, found in axes.items() if len(found) > 1}
+        # Many requests have the shapes of the one before, and a decoder has dozens of inputs.
+        self._accepted: Mapping[str, Sizes] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._weights or self._namesakes)
 
     def departures(self, shapes: Mapping[str, Sizes]) -> Departures | None:
         """None if a request with inputs of these shapes is as assumed. Any may be missing."""
+        if shapes == self._accepted:
+            return None
         known = self._default_shapes | dict(shapes)
         sizes = frozenset(
             name
@@ -54,7 +58,10 @@ class Assumptions:
             if len({known[x][axis] for x, axis in axes if axis < len(known.get(x, ()))}) > 1
         )
         weights = self._weights.intersection(shapes)
-        return Departures(sizes, weights) if sizes or weights else None
+        if sizes or weights:
+            return Departures(sizes, weights)
+        self._accepted = dict(shapes)
+        return None
 
 
 def with_constant_weights(compiled: CompiledModel) -> CompiledModel:

@@ -112,16 +112,17 @@ class Decoder:
     ) -> StepResult:
         """Append tokens to each sequence. No cache's length moves unless the whole step succeeds.
 
-        A sequence that runs alone is an ordinary run of the model, which can be watched and
-        replayed from its inputs. In a shared run each token is a batch row, and only the tensors
-        outside attention are real: pasts are empty, and masks are those of lone tokens.
+        In a shared run each token is a batch row, and only the tensors outside attention are real:
+        pasts are empty, and masks are those of lone tokens. Its shapes do not follow the lengths,
+        so it is the quicker even for one sequence. Without `share` each sequence gets an ordinary
+        run of the model, all of which can be watched, and which its inputs replay.
         """
         self._check(work)
         for cache, tokens in work:
             if (length := cache.length + len(tokens)) > cache.capacity:
                 cache.reserve(self.capacity_for(length))
         run = run or self._run
-        if share and len(work) > 1 and not self.obstacle:
+        if share and work and not self.obstacle:
             results = [self._run_together(work, run)]
         else:
             results = [self._run_alone(*work[i], run, range(i, i + 1)) for i in range(len(work))]
@@ -202,6 +203,8 @@ def _find_caches(model: LoadedModel) -> list[_CacheTensor]:
         matches = ((_CACHE_PREFIX.match(spec.name), spec) for spec in specs)
         return {spec.name[match.end() :]: spec for match, spec in matches if match}
 
+    if any(node.attrs.get("sliding_window_cache") for node in model.compiled.graph.walk()):
+        raise _not_a_decoder("a cache that evicts (sliding_window_cache) cannot be truncated")
     presents, tensors = by_suffix(model.outputs), []
     for suffix, past in by_suffix(model.inputs).items():
         if (present := presents.get(suffix)) is None:

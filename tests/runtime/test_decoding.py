@@ -27,13 +27,13 @@ def assert_close(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
 
 
-def run_schedule(steps, texts, schedule):
+def run_schedule(steps, texts, schedule, share=True):
     """Each row of `schedule` is a step, with how many more tokens each sequence gets."""
     caches, logits = [steps.new_cache() for _ in texts], [[] for _ in texts]
     for counts in schedule:
         taking_part = [i for i, count in enumerate(counts) if count]
         work = [(caches[i], texts[i][caches[i].length :][: counts[i]]) for i in taking_part]
-        result = steps.step(work)
+        result = steps.step(work, share=share)
         assert not result.tripped
         for i, rows in zip(taking_part, result.logits, strict=True):
             logits[i].append(rows)
@@ -54,7 +54,7 @@ def test_sequences_join_and_leave_shared_steps(loaded):
 def test_neither_neighbours_nor_the_cuts_of_a_prompt_change_a_bit(loaded):
     steps = Decoder(loaded[0], CONTEXT)
     for text, among_others in zip(TEXTS, run_schedule(steps, TEXTS, SCHEDULE), strict=True):
-        (alone,) = run_schedule(steps, [text], [(len(text) - 2,), (1,), (1,)])
+        (alone,) = run_schedule(steps, [text], [(len(text) - 2,), (1,), (1,)], share=False)
         np.testing.assert_array_equal(among_others, alone)
 
 
@@ -69,6 +69,16 @@ def test_a_shared_step_is_one_run_with_a_row_for_each_token(loaded):
     steps.step(work, run=run)
     steps.step(work, run=run, share=False)
     assert runs == [([[1], [2], [3]], [0, 1]), ([[1, 2]], [0]), ([[3]], [1])]
+
+
+def test_shared_steps_plan_nothing_as_the_sequences_grow(loaded):
+    steps = Decoder(loaded[0], CONTEXT)
+    work = [(steps.new_cache(), [1]), (steps.new_cache(), [2])]
+    steps.step(work)
+    planned = loaded[0].plan_cache()["misses"]
+    for _ in range(70):
+        steps.step(work)
+    assert loaded[0].plan_cache()["misses"] == planned
 
 
 def test_a_truncated_cache_and_its_copy_go_their_own_ways(loaded):
