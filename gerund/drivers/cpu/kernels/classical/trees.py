@@ -111,7 +111,9 @@ class WalkTrees:
             for lane, place in enumerate(places):
                 node = fields + place.value
                 is_high = node[LIMIT] < (keys + lane)[node[COLUMN]]
-                place.value = (links + LOW)[place.value + is_high.to(INT64)].to(INT64)
+                side = place.value + is_high.to(INT64)
+                # Frozen, the sum stays one add with carry. LLVM would split it, and then spill.
+                place.value = (links + LOW)[side.derive(f"freeze {side.typed}")].to(INT64)
         return [place.value for place in places]
 
     def _add(self, k: TileCode, a: WalkArguments, leaves: list[Val], sums: Pointer) -> None:
