@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 
 from gerund import backend
+from gerund.compiler import compile_model
 from tests.ops.single_nodes import call
 
 ML = "ai.onnx.ml"
@@ -12,6 +13,11 @@ ML = "ai.onnx.ml"
 def ml(op_type, *inputs, opset=1, **attrs):
     outputs = 2 if op_type.endswith("Classifier") else 1
     return call(op_type, opset, *inputs, outputs=outputs, domain=ML, **attrs)
+
+
+def node_of(single):
+    """The call's typed node. A classifier has numbers for labels."""
+    return compile_model(single.model()).graph.nodes()[0]
 
 
 def strings(*rows):

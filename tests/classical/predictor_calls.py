@@ -5,7 +5,6 @@ from itertools import product
 import numpy as np
 from onnx import numpy_helper
 
-from gerund.compiler import compile_model
 from tests.classical.peer import ml
 from tests.ops.single_nodes import floats
 
@@ -201,8 +200,3 @@ PREDICTOR_CALLS = {
     for family, calls in (("trees", _trees), ("linear", _linear_models), ("svm", _machines))
     for name, single in calls()
 }
-
-
-def predictor_node(name):
-    """The typed node of a call, with numbers for labels."""
-    return compile_model(PREDICTOR_CALLS[name].model()).graph.nodes()[0]

@@ -93,8 +93,7 @@ def test_a_scaler_becomes_operators_that_have_native_kernels():
     [
         (ml("OneHotEncoder", WORDS, cats_strings=["b", "", "z"], zeros=0), "'é' is not one of its"),
         (ml("OneHotEncoder", WORDS, cats_int64s=[1]), "an input of str needs cats_strings"),
-        (ml("ArrayFeatureExtractor", floats(2, 3), i64(-1)), "holds -1, which is not from 0 to 2"),
-        (ml("ArrayFeatureExtractor", floats(2, 3), i64(3)), "3"),
+        (ml("ArrayFeatureExtractor", floats(2, 3), i64(7)), "index 7 is outside the range"),
         (ml("Scaler", floats(2, 3), offset=[1.0, 2]), "a row has 3 features, but needs 2"),
         (ml("Imputer", i64(1), imputed_value_floats=[1.0]), "needs imputed_value_int64s"),
         (ml("LabelEncoder", i64(1), opset=2, keys_floats=[1.0], values_int64s=[1]), "of float32"),

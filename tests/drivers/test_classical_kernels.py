@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gerund.ops import evaluate
-from tests.classical.peer import assert_same
-from tests.classical.predictor_calls import PREDICTOR_CALLS, predictor_node
+from tests.classical.peer import assert_same, ml, node_of
+from tests.classical.predictor_calls import PREDICTOR_CALLS, tree_rows
 from tests.drivers.harness import WIDTHS, run_node
 from tests.drivers.nodes import assert_like_numpy, integers, make_node, sample
 
@@ -28,7 +28,7 @@ PREDICTORS = [
     ("name", "lanes"), [(name, WIDTHS[i % 3]) for i, name in enumerate(PREDICTORS)]
 )
 def test_a_predictor_on_any_number_of_rows(name, lanes):
-    node, (rows,) = predictor_node(name), PREDICTOR_CALLS[name].inputs
+    node, (rows,) = node_of(PREDICTOR_CALLS[name]), PREDICTOR_CALLS[name].inputs
     for count in (1, 17, 1100):
         x = np.resize(rows, (count, rows.shape[1]))
         outputs, tripped = run_node(node, [x], lanes=lanes)
@@ -40,9 +40,19 @@ def test_a_predictor_on_any_number_of_rows(name, lanes):
 def test_the_guard_sees_an_infinite_feature_that_the_scores_hide(name):
     x = PREDICTOR_CALLS[name].inputs[0].copy()
     x[-1, -1] = np.inf
-    outputs, tripped = run_node(predictor_node(name), [x])
+    outputs, tripped = run_node(node_of(PREDICTOR_CALLS[name]), [x])
     assert np.isfinite(outputs[-1]).all()
     assert tripped
+
+
+@pytest.mark.parametrize("fillers", [[7.0], [1.0, 2, 3, 4, 5]])
+def test_an_imputer_fills_gaps_and_trips_the_guard_on_what_remains(fillers):
+    x = np.nan_to_num(tree_rows(), nan=np.nan, posinf=1, neginf=1)
+    node = node_of(ml("Imputer", x, imputed_value_floats=fillers, replaced_value_float=np.nan))
+    outputs, tripped = run_node(node, [x])
+    assert_same(outputs, [np.where(np.isnan(x), np.float32(fillers), x)])
+    assert not tripped
+    assert run_node(node, [tree_rows()])[1]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels import statistics
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
-from tests.classical.predictor_calls import predictor_node
+from tests.classical.peer import ml, node_of
+from tests.classical.predictor_calls import PREDICTOR_CALLS
 from tests.drivers.nodes import integers, sample
 from tests.lower.lowering import lowered, model_of, tasks
 from tests.runtime.decoders import decoder
@@ -84,12 +85,14 @@ def nodes():
     }
     outputs = "pooled summed picked best places counted"
     model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
+    classical = [PREDICTOR_CALLS[name] for name in PREDICTORS]
+    classical.append(ml("Imputer", sample((2, 3)), imputed_value_floats=[1.0]))
     driver = CpuDriver(DriverOptions(threads=1))
     try:
         # A layer's attention and rotations are enough of each decoder.
         decoders = [tasks(lowered(decoder(form), driver)) for form in ("grouped", "concat")]
         kinds = {n.op_type: n for nodes in decoders for n in nodes if n.op_type in OF_DECODERS}
-        return [*tasks(lowered(model, driver)), *map(predictor_node, PREDICTORS), *kinds.values()]
+        return [*tasks(lowered(model, driver)), *map(node_of, classical), *kinds.values()]
     finally:
         driver.close()
 

@@ -22,7 +22,7 @@ _KINDS = {
     "native": "Generated machine code on `cpu`. Types and attributes that its kernel does not "
     "cover run in numpy, as everything does on `emulator`.",
     "numpy": "Gerund's own numpy kernel, on every device.",
-    "rewritten": "Replaced by native operators when its input is a matrix, and else run in numpy.",
+    "rewritten": "Replaced by native operators at `-O1`. A few forms stay in numpy.",
     "view": "Needs no kernel and no copy.",
     "built in": "Constants and control flow, which the compiler and the runtime handle.",
     "function body": "Replaced at import by its ONNX definition in simpler operators.",

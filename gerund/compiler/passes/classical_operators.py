@@ -12,22 +12,22 @@ from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import infer_node
 from gerund.ops.classical.attributes import DOMAIN, class_labels
-from gerund.ops.classical.features import imputation_of, norm_of, scaling_of
+from gerund.ops.classical.features import norm_of, scaling_of
 from gerund.ops.classical.predictors import is_predictor
 from gerund.ops.core.operator import dtype_of
 
 
 class _Speller:
-    """Each method says whether it replaced the node, whose input is a matrix."""
+    """Each method says whether it replaced the node."""
 
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
         self._rewriter, self._node, self._x = rewriter, node, node.input(0)
         self._add = partial(add_before, rewriter, node)
-        self._columns = (self._x.shape or ())[1]
 
     def scaler(self) -> bool:
         offsets, scales = scaling_of(self._node)
-        if not {len(offsets), len(scales)} <= {1, self._columns}:
+        shape = self._x.shape or ()
+        if len(shape) != 2 or not {len(offsets), len(scales)} <= {1, shape[1]}:
             return False
         dtype = FLOAT64 if self._x.dtype == FLOAT64 else FLOAT32
         x = self._x if self._x.dtype == dtype else self._reals()
@@ -37,21 +37,11 @@ class _Speller:
             return self._finish("Mul", centred, factors)
         return self._finish("Cast", self._add("Mul", centred, factors), to=ONNX_NUMBERS[FLOAT32])
 
-    def imputer(self) -> bool:
-        replaced, imputed = imputation_of(self._node)
-        if len(imputed) not in (1, self._columns):
-            return False
-        if np.isnan(replaced):
-            missing = self._add("IsNaN", self._x)
-        else:
-            missing = self._add("Equal", self._x, self._constant(replaced))
-        return self._finish("Where", missing, self._constant(imputed), self._x)
-
     def normalizer(self) -> bool:
         # ReduceMax would not pass over a NaN.
         if norm_of(self._node) == "MAX":
             return False
-        rows, axis = self._reals(), self._constant(np.array([1], INT64))
+        rows, axis = self._reals(), self._constant(np.array([-1], INT64))
         size = self._add(f"Reduce{norm_of(self._node)}", rows, axis)
         zero, one = (self._constant(np.array(number, FLOAT32)) for number in (0, 1))
         divisor = self._add("Where", self._add("Equal", size, zero), one, size)
@@ -65,11 +55,10 @@ class _Speller:
         return self._finish("Cast", above, to=ONNX_NUMBERS[dtype_of(self._node)])
 
     def extractor(self) -> bool:
-        # Gather would take a negative index.
-        indices = self._node.input(1).constant
-        if indices is None or (indices < 0).any():
-            return False
-        return self._finish("Gather", self._x, self._constant(indices.ravel()), axis=1)
+        # A vector gives a matrix of one row.
+        shape = self._constant(np.array([1, -1] if self._x.rank == 1 else [-1], INT64))
+        indices = self._add("Reshape", self._node.input(1), shape)
+        return self._finish("Gather", self._x, indices, axis=-1)
 
     def _reals(self) -> Value:
         if self._x.dtype == FLOAT32:
@@ -88,7 +77,6 @@ SPELLINGS = MappingProxyType(
     {
         "ArrayFeatureExtractor": _Speller.extractor,
         "Binarizer": _Speller.binarizer,
-        "Imputer": _Speller.imputer,
         "Normalizer": _Speller.normalizer,
         "Scaler": _Speller.scaler,
     }
@@ -117,7 +105,7 @@ def _spell_out(rewriter: Rewriter, node: Node) -> bool:
         _number_classes(rewriter, node)
         return True
     spell = SPELLINGS.get(node.op_type)
-    return spell is not None and node.input(0).rank == 2 and spell(_Speller(rewriter, node))
+    return spell is not None and bool(node.input(0).rank) and spell(_Speller(rewriter, node))
 
 
 CLASSICAL_OPERATORS = Pass("classical_operators", lambda rewriter: partial(_spell_out, rewriter))

@@ -11,7 +11,7 @@ from gerund.drivers.cpu.kernels import (
     top_k,
 )
 from gerund.drivers.cpu.kernels.attention import cached, fused, rotary
-from gerund.drivers.cpu.kernels.classical import linear, svm, trees
+from gerund.drivers.cpu.kernels.classical import imputer, linear, svm, trees
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
 from gerund.drivers.cpu.kernels.spatial import (
@@ -50,6 +50,7 @@ FAMILIES: tuple[Family, ...] = (
     triangle,
     positions,
     top_k,
+    imputer,
     linear,
     svm,
     trees,

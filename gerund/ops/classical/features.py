@@ -7,7 +7,7 @@ import numpy as np
 
 from gerund.graph import Array, DType, Node, Shape
 from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
-from gerund.ops.classical.attributes import DOMAIN, FEATURE_TYPES, check_range, listed
+from gerund.ops.classical.attributes import DOMAIN, FEATURE_TYPES, listed
 from gerund.ops.classical.predictors import by_rows
 from gerund.ops.core.cuts import broadcast_cuts, leading_cuts
 from gerund.ops.core.decoding import once_per_node
@@ -22,6 +22,7 @@ from gerund.ops.core.rules import (
     same_shape,
     typed,
 )
+from gerund.ops.indexing import checked_indices
 
 
 def _as_rows(x: Array) -> Array:
@@ -108,7 +109,7 @@ def _extracted_shape(node: Node, x: Operand, indices: Operand) -> Shape:
 
 def _extract(node: Node, x: Array, indices: Array) -> Array:
     shape = _extracted_shape(node, *operands(x, indices))
-    columns = check_range("the list of indices", indices.ravel(), x.shape[-1])
+    columns = checked_indices(indices.ravel(), x.shape[-1])
     return x.take(columns, -1).reshape(tuple(map(int, shape)))
 
 
