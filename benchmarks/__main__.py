@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from benchmarks.classical import classical, classical_held_out
 from benchmarks.connections import short_connections
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
@@ -17,6 +18,8 @@ from tests.daemon.harness import Daemon
 PARTS = (
     latency,
     held_out,
+    classical,
+    classical_held_out,
     new_shapes,
     decoding,
     speech,

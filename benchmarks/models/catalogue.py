@@ -25,6 +25,7 @@ FILES = {
     "minilm-optimized": "rewritten:optimize",
     "minilm-optimized-fp16": "rewritten:optimize",
     "resnet50-qdq": "rewritten:quantize",
+    **dict.fromkeys(("forest", "lightgbm", "xgboost", "extra-trees", "svc"), "classical:train"),
 }
 FOLDERS = {
     "smollm2-int4": "folders:build_smollm2",
