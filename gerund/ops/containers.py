@@ -112,9 +112,17 @@ def _joined_shape(node: Node) -> Shape:
     return unknown_shape(_rank(node.input(0)) - 1 + bool(node.attrs.get("new_axis")))
 
 
-def drops_axis(node: Node) -> bool:
-    """Whether the parts of a SplitToSequence lose the axis that was split."""
-    return not node.attrs.get("keepdims", 1) and node.optional_input(1) is None
+def drops_axis(node: Node, split: Value | Array | None) -> bool:
+    """Whether the parts of a SplitToSequence lose the axis that was split.
+
+    ONNX says to ignore `keepdims` if `split` is given. ONNX Runtime heeds it if that is a scalar,
+    and PyTorch's export of `unbind` relies on that.
+    """
+    if node.attrs.get("keepdims", 1):
+        return False
+    if split is not None and split.shape is None:
+        raise NotStatic
+    return split is None or split.shape == ()
 
 
 def part_sizes(size: int, split: Array | None) -> list[int]:
@@ -130,10 +138,14 @@ def part_sizes(size: int, split: Array | None) -> list[int]:
     return [min(each, size - start) for start in range(0, size, each)]
 
 
+def _split_shape(node: Node) -> Shape:
+    return _shape_for_items([_rank(node.input(0)) - drops_axis(node, node.optional_input(1))])
+
+
 def _split(node: Node, x: Array, split: Array | None = None) -> list[Array]:
     axis = axis_of(node, x.ndim)
     parts = np.split(x, list(accumulate(part_sizes(x.shape[axis], split))), axis)[:-1]
-    return [part.squeeze(axis) for part in parts] if drops_axis(node) else parts
+    return [part.squeeze(axis) for part in parts] if drops_axis(node, split) else parts
 
 
 def place_of(position: Array | None, length: int, *, inserting: bool = False) -> int:
@@ -207,7 +219,7 @@ OPERATORS = (
     ),
     _operator(
         "SplitToSequence",
-        lambda node: _shape_for_items([_rank(node.input(0)) - drops_axis(node)]),
+        _split_shape,
         _collecting(_split),
         _split_dtype,
     ),

@@ -56,6 +56,7 @@ It refuses a model with any other. `gectl inspect NAME` shows how each node of a
 - float16 and bfloat16 are computed in float32 and rounded at a `Cast` and where a tensor is stored.
 - An index out of range fails the run, and the error gives the index and the range.
 - A random operator with a `seed` attribute draws the same numbers in every run.
+- `SplitToSequence` heeds `keepdims` if `split` is a scalar, as ONNX Runtime does and PyTorch needs.
 - The `ReduceMean` of no elements is 0, as in ONNX Runtime.
 - `Cast` writes a float with eight significant digits. It reads the number with which a string
   begins and ignores the rest, as ONNX Runtime does.

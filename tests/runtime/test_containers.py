@@ -23,6 +23,11 @@ UNPACKED = {
     "sizes": "s = SplitToSequence<axis = -1>(x, sizes)  y = SequenceAt(s, one)",
     "unbind": "s = SplitToSequence<axis = 1, keepdims = 0>(x)  y = SequenceAt(s, four)",
     "unbind_rows": "s = SplitToSequence<keepdims = 0>(x)  y = SequenceAt(s, k)",
+    "unbind_as_pytorch_does": "s = SplitToSequence<keepdims = 0>(x, one)  y = SequenceAt(s, last)",
+    "unbind_columns_as_pytorch_does": """s = SplitToSequence<axis = 1, keepdims = 0>(x, one)
+        y = ConcatFromSequence<axis = 0>(s)""",
+    "sizes_keep_the_axis": """s = SplitToSequence<axis = 1, keepdims = 0>(x, sizes)
+        y = SequenceAt(s, zero)""",
     "split_rows": "s = SplitToSequence(x, four)  y = SequenceAt(s, last)",
     "single_rows": "s = SplitToSequence(x)  y = SequenceAt(s, one)",
     "chunks_of_a_given_size": "s = SplitToSequence(x, k)  y = SequenceAt(s, one)",

@@ -115,8 +115,9 @@ class _Unpacker:
     def _split(self, node: Node) -> bool:
         """Where the number of parts is known."""
         x, split = node.input(0), node.optional_input(1)
-        if x.shape is None:
+        if x.shape is None or (split and split.shape is None):
             return False
+        squeezes = drops_axis(node, split)
         axis = axis_of(node, len(x.shape))
         size, each = x.shape[axis], self._known(split)
         if split and split.shape and isinstance(split.shape[0], int):
@@ -132,7 +133,7 @@ class _Unpacker:
         parts = [Value(graph.fresh_name(f"{node.output.name}/{i}")) for i in range(count)]
         name = graph.fresh_name(f"{node.name}/Split")
         infer_node(graph.add(Node("Split", name, [x, split], parts, {"axis": axis})))
-        if drops_axis(node):
+        if squeezes:
             axes = self._integers(node, [axis])
             parts = [add_before(self._rewriter, node, "Squeeze", part, axes) for part in parts]
         self._rewriter.replace(node, "SequenceConstruct", parts)
@@ -148,7 +149,9 @@ class _Unpacker:
         if any(value and self._rewriter.assigns_to(value) for value in splitter.inputs):
             return False
         axis, add = axis_of(splitter, x.rank), partial(add_before, self._rewriter, node)
-        if drops_axis(splitter):
+        if drops_axis(splitter, each):
+            if each and self._known(each) != 1:
+                return False
             self._rewriter.replace(node, "Gather", [x, position], axis=axis)
             return True
         each = add("Cast", each, to=ONNX_NUMBERS[INT64]) if each else self._integers(node, 1)
