@@ -114,6 +114,9 @@ class DiskCache:
 
     def _claim_directory(self) -> bool:
         """What is in it gets executed, so nobody else may be able to write there."""
+        if self._directory.is_relative_to("~"):
+            # The user has no home, and this would be made in the working folder.
+            return False
         try:
             self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = self._directory.stat()

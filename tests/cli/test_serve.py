@@ -16,6 +16,7 @@ import tritonclient.grpc
 import tritonclient.http
 
 from gerund_client import Client
+from tests.cli import small_models
 from tests.cli.gectl import gectl
 from tests.daemon.harness import PATIENCE, wait_until
 from tests.daemon.support import Raw, info_of, paused, process_state, write_model, x_of
@@ -49,6 +50,7 @@ class Served:
         self.process = subprocess.Popen(
             [*launcher, *command, *map(str, arguments)],
             env={key: str(value) for key, value in env.items() if value is not None},
+            cwd=home,
             stdout=descriptor,
             stderr=descriptor,
             start_new_session=True,
@@ -182,15 +184,17 @@ def test_a_bad_source_or_a_busy_port_ends_it_with_the_reason(home, gems):
     assert "once for each" in gectl("serve", *gems, "--name", "one", status=2).err
 
 
-def test_it_works_as_a_containers_first_process_and_with_no_home(home, gems):
+def test_it_works_as_a_containers_first_process_and_with_no_home(home):
     if not shutil.which("unshare") or subprocess.run([*CONTAINER, "true"]).returncode:
         pytest.skip("this user may not make namespaces")
-    with serving(home, gems[0], launcher=CONTAINER, HOME=None, GERUND_CACHE_DIR=None) as served:
+    source = small_models.affine(home / "affine.onnx")
+    with serving(home, source, launcher=CONTAINER, HOME=None, GERUND_CACHE_DIR=None) as served:
         served.says("event=ready")
         with Client(served.socket) as client:
-            assert client.infer("double", x_of(3))["y"] == [6]
+            assert client.infer("affine", x_of([1, 2, 3]))["y"].tolist() == [[3, 5, 7]]
         (first,) = children(served.process.pid)
         assert re.search(r"NSpid:.*\t1\n", Path(f"/proc/{first}/status").read_text())
         os.kill(first, signal.SIGTERM)
         assert served.status() == 0
         assert "event=stopped" in served.output()
+    assert not (home / "~").exists()
