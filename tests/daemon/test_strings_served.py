@@ -2,11 +2,13 @@
 
 import json
 
+import grpc
 import numpy as np
 import onnx
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gerund.format.dump_folder import DumpFolder, read_dump
 from gerund.wire.tensors import unpack
@@ -189,3 +191,18 @@ def test_made_up_strings_and_a_comparison(daemon, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps({"text": ["a", ""], "x": [1, 1]}))
     shown = gectl("compare", path, tmp_path / "other.onnx", "--inputs", tmp_path / "in.json").out
     assert "Where 'choose' (it differs in 1 string, first 'blank' against 'void')" in shown
+
+
+def test_typed_contents_over_grpc(daemon):
+    def infer(*texts):
+        text = {"name": "text", "datatype": "BYTES", "contents": {"bytes_contents": texts}}
+        x = {"name": "x", "datatype": "FP32", "contents": {"fp32_contents": [1] * len(texts)}}
+        inputs = [tensor | {"shape": [len(texts)]} for tensor in (text, x)]
+        request = service_pb2.ModelInferRequest(model_name="tags", inputs=inputs)
+        return tritonclient.grpc.InferResult(stub.ModelInfer(request)).as_numpy("tag").tolist()
+
+    with grpc.insecure_channel(daemon.grpc_address) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        assert infer(*map(str.encode, TEXTS)) == [text.encode() for text in TAGGED]
+        with pytest.raises(grpc.RpcError, match=r"at \[1\], which is not valid UTF-8"):
+            infer(b"a", b"\xff")
