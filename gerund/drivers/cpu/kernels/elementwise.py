@@ -2,19 +2,9 @@
 
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Memory,
-    MemoryList,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Memory, MemoryList, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, select
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.parts.emitter import EXPRESSION_OPS, emit_expression, supports_expression
 from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode

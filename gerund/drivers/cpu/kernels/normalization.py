@@ -5,21 +5,9 @@ import operator
 from dataclasses import dataclass, replace
 from functools import reduce as fold
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    ListOf,
-    Memory,
-    Real,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory, Real, Ref
 from gerund.drivers.cpu.dsl import Lanes, Partial, Val, fma, reduce, select
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.parts.emitter import supports_expression
 from gerund.drivers.cpu.parts.row_operands import (
     SINGLE_OR_HALF,

@@ -7,20 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, computed_as, reduce, select
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-    operands_of,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, operands_of
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
 from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk

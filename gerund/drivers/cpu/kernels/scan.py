@@ -3,19 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, computed_as
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES, check
 from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.spec import Spec

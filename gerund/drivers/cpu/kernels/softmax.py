@@ -5,19 +5,9 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, reduce, select
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, is_row_major

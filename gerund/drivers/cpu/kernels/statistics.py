@@ -7,12 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Partial, Pointer, Val, fma, reduce, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Function
 from gerund.drivers.cpu.parts.emitter import NATIVE_TYPES

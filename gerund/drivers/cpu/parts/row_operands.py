@@ -6,14 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Items,
-    ListOf,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Items, ListOf, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, lane_count
 from gerund.drivers.cpu.kernel import Shapes
 from gerund.drivers.cpu.parts.emitter import emit_expression

@@ -4,12 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    IntegerList,
-    ListOf,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, IntegerList, ListOf
 from gerund.drivers.cpu.dsl import Val
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode

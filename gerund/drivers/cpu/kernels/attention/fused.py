@@ -4,16 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from gerund.drivers.cpu.arguments import (
-    Ref,
-)
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-    thread_areas,
-)
+from gerund.drivers.cpu.arguments import Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, thread_areas
 from gerund.drivers.cpu.kernels.attention.tiles import (
     AttendFew,
     AttendMany,
@@ -23,11 +15,7 @@ from gerund.drivers.cpu.kernels.attention.tiles import (
 )
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.parts.emitter import supports_expression
-from gerund.drivers.cpu.parts.row_operands import (
-    SINGLE_OR_HALF,
-    RowExpression,
-    is_row_major,
-)
+from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
 from gerund.graph import Node
 from gerund.graph.traced import least, most, pick
 from gerund.lower.expression import Check

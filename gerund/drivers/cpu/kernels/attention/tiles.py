@@ -5,12 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    ListOf,
-    Memory,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma, lane_count, select, transpose
 from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, panel_width, row_tiles
 from gerund.drivers.cpu.kernels.matmul.staging import fill_panel, fill_panel_transposed

@@ -5,18 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from gerund.drivers.cpu.arguments import (
-    Items,
-    Ref,
-    Untyped,
-)
+from gerund.drivers.cpu.arguments import Items, Ref, Untyped
 from gerund.drivers.cpu.dsl import Lanes, Val
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.matmul import strassen
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Branch,

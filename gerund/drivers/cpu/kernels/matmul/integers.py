@@ -7,18 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Items,
-    Ref,
-    Untyped,
-)
+from gerund.drivers.cpu.arguments import Items, Ref, Untyped
 from gerund.drivers.cpu.dsl import Lanes, Val
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Branch,
     MultiplyBlocks,

@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory
 from gerund.drivers.cpu.dsl import Code, Pointer, Val, transpose
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.tile import TileCode

@@ -12,10 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, reduce, select
 from gerund.drivers.cpu.kernel import Context, thread_areas
 from gerund.drivers.cpu.kernels.matmul.blocks import (

@@ -3,17 +3,8 @@
 from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 
-from gerund.drivers.cpu.arguments import (
-    Ref,
-)
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Phase,
-    Shapes,
-    operands_of,
-)
+from gerund.drivers.cpu.arguments import Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Shapes, operands_of
 from gerund.drivers.cpu.kernels.movement.strided import Copier, is_copyable
 from gerund.graph import Node
 from gerund.ops import movement

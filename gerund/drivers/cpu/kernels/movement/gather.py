@@ -5,20 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Val, select
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Phase,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Shapes
 from gerund.drivers.cpu.kernels.movement.strided import Element, is_copyable
 from gerund.drivers.cpu.parts.walk import Walk, WalkArguments, plan_walk
 from gerund.drivers.cpu.tile import TileCode

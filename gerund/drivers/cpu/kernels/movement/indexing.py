@@ -5,21 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    IntegerList,
-    Items,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, IntegerList, Items, Memory, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.movement.gather import LOOKUP_COST, in_range
 from gerund.drivers.cpu.kernels.movement.strided import Copier, Element, is_copyable
 from gerund.drivers.cpu.tile import TileCode

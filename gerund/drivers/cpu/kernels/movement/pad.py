@@ -1,8 +1,6 @@
 """Pad: a copy of the interior, then a copy for each border."""
 
-from gerund.drivers.cpu.arguments import (
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Ref
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, operands_of
 from gerund.drivers.cpu.kernels.movement.strided import Copier, is_copyable
 from gerund.graph import Node

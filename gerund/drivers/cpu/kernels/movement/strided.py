@@ -6,12 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, shuffle, transpose
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Function, Phase
 from gerund.drivers.cpu.parts.emitter import check

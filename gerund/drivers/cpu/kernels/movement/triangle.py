@@ -3,18 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.movement.strided import Element, is_copyable
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node

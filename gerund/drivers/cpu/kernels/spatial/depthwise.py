@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Memory, Ref
 from gerund.drivers.cpu.dsl import fma
 from gerund.drivers.cpu.kernel import Context, CpuLaunch
 from gerund.drivers.cpu.kernels.spatial.filters import Filters

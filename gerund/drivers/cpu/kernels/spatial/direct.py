@@ -8,12 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
 from gerund.drivers.cpu.dsl import select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase
 from gerund.drivers.cpu.kernels.matmul.microkernel import UNROLL, panel_width

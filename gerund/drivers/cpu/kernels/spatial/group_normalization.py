@@ -4,20 +4,9 @@ import math
 import operator
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Real,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Real, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, reduce
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.spatial.product import ceil_div
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode

@@ -3,20 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-    Real,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Real, Ref
 from gerund.drivers.cpu.dsl import Val, fma
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Shapes,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode

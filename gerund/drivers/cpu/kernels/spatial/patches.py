@@ -5,12 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    ListOf,
-    Memory,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory
 from gerund.drivers.cpu.dsl import Partial, Pointer, Val, Variable, select
 from gerund.drivers.cpu.kernels.spatial.product import Rows
 from gerund.drivers.cpu.tile import TileCode

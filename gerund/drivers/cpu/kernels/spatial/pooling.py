@@ -3,11 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Memory, Ref
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.spatial.sliding import (
     Sliding,

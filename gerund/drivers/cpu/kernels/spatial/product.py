@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer
 from gerund.drivers.cpu.dsl import Pointer, Val
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
     TILE_ROWS,

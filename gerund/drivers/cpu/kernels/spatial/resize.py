@@ -5,22 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    IntegerList,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, IntegerList, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma
-from gerund.drivers.cpu.kernel import (
-    Context,
-    CpuLaunch,
-    Known,
-    Phase,
-    Shapes,
-    operands_of,
-)
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Phase, Shapes, operands_of
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType, Node

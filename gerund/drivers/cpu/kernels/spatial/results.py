@@ -6,12 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Memory,
-    MemoryList,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Memory, MemoryList, Ref
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, computed_as
 from gerund.drivers.cpu.kernel import Shapes
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width

@@ -4,13 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    ListOf,
-    Memory,
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory, Ref
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.tile import TileCode

@@ -12,11 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Arguments,
-    Integer,
-    Memory,
-)
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
 from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.kernels.spatial.product import (

@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import (
-    Ref,
-)
+from gerund.drivers.cpu.arguments import Ref
 from gerund.drivers.cpu.kernel import Context, CpuLaunch
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
