@@ -30,6 +30,14 @@ from gerund.ops.core.rules import (
 )
 from gerund.ops.core.special import softmax
 
+# Those of ONNX Runtime 1.32. The last two lines matter only with inputs that are refused.
+_ATTRIBUTES = frozenset({
+    "num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "sliding_window_cache",
+    "softcap", "smooth_softmax", "do_rotary", "rotary_interleaved", "qk_output",
+    "k_quant_type", "v_quant_type", "kv_cache_bit_width",
+    "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon",
+})  # fmt: skip
+
 
 class Input(IntEnum):
     QUERY = 0
@@ -160,6 +168,7 @@ def _dtype(node: Node) -> DType:
     refused = [i.name.lower() for i in list(Input)[12:16] if node.optional_input(i)]
     if Settings.of(node).evicts and (node.optional_input(Input.ATTENTION_BIAS) or node.outputs[3:]):
         refused.append("sliding_window_cache with attention_bias or output_qk")
+    refused += [f"the attribute {name}" for name in node.attrs if name not in _ATTRIBUTES]
     if refused:
         raise GerundError(Code.UNSUPPORTED, f"{node}: {refused[0]} is not supported")
     counts = (Input.SEQLENS_K, Input.TOTAL_SEQUENCE_LENGTH, Input.QUERY_SEQLENS)

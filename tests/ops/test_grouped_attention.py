@@ -149,7 +149,9 @@ def test_a_cache_that_evicts_holds_the_latest_positions(tokens, end, capacity, h
         np.testing.assert_allclose(found[name][:, :, :held], wanted[name][:, :, :held], atol=1e-5)
 
 
-def test_a_quantised_cache_is_refused_by_name():
+def test_a_quantised_cache_and_an_unknown_attribute_are_refused_by_name():
+    with pytest.raises(GerundError, match="the attribute chunk_size is not supported"):
+        compile_model(grouped(1, [3], 2, chunk_size=2)[0])
     model, _ = grouped(1, [3], 2, sink=True)
     model.graph.node[0].input.append("i11")
     with pytest.raises(GerundError, match="k_scale is not supported"):
