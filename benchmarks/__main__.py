@@ -12,6 +12,7 @@ from benchmarks.ranks import two_ranks
 from benchmarks.round_trip import round_trips
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
+from benchmarks.shared_steps import shared_steps
 from benchmarks.throughput import batching, two_models
 from tests.daemon.harness import Daemon
 
@@ -22,6 +23,7 @@ PARTS = (
     classical_held_out,
     new_shapes,
     decoding,
+    shared_steps,
     speech,
     batching,
     two_models,

@@ -57,9 +57,10 @@ class Program(Protocol):
     ) -> Sequence[int]:
         """Run the tasks and return the positions where the guard tripped.
 
-        `slots` are dense arrays for the buffers that are bound at launch, and `seed` feeds random
-        operators. If given, the float64 array `seconds[position]` gets each task's start and end
-        on the clock of `time.monotonic`. Raises `TaskFault`, after which the program still works.
+        `slots` are the arrays for the buffers that are bound at launch: dense, but for the caches
+        of `CachedAttention`. `seed` feeds random operators. If given, the float64 array
+        `seconds[position]` gets each task's start and end on the clock of `time.monotonic`.
+        Raises `TaskFault`, after which the program still works.
         """
 
     def release(self) -> None:
