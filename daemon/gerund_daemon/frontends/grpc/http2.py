@@ -26,6 +26,7 @@ _WINDOW_BYTES = 16 << 20
 _MOST_UNPARSED_BYTES = 4 * _FRAME_BYTES
 # Seconds that a client gets to read our last frames. Closing before it would discard them.
 _LINGER = 1.0
+_WINDOW_EVENTS = (events.WindowUpdated, events.RemoteSettingsChanged)
 
 
 class _State(H2Connection):
@@ -122,7 +123,7 @@ class Connection:
 
     def send_headers(self, stream: Stream, headers: Headers, *, last: bool = False) -> None:
         """They leave with the next `flush`, unless the client has given up."""
-        if not (stream.scope.cancel_called or self._scope.cancel_called):
+        with suppress(ProtocolError):
             self._state.send_headers(stream.id, headers, end_stream=last)
         stream.answered = True
 
@@ -223,8 +224,9 @@ class Connection:
         elif isinstance(event, events.StreamReset):
             if stream := self._streams.pop(event.stream_id, None):
                 stream.scope.cancel()
-        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-            self._window_opened.unpark_all()
+        elif isinstance(event, _WINDOW_EVENTS):
+            if self._window_opened:
+                self._window_opened.unpark_all()
         elif isinstance(event, events.ConnectionTerminated):
             raise ClientGone("the client said goodbye")
 
@@ -232,7 +234,7 @@ class Connection:
         # A stream that was reset, or a connection that failed, refuses whatever is still sent.
         with stream.scope, suppress(ProtocolError):
             try:
-                if not stream.scope.cancel_called:
+                if stream.id in self._streams:
                     await self._handle(self, stream)
             except trio.TooSlowError:
                 self._state.reset_stream(stream.id, ErrorCodes.CANCEL)
