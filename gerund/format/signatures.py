@@ -159,6 +159,7 @@ _OWN = (
         outputs=(1, 4),
         required=["num_heads", "kv_num_heads"],
     ),
+    _own("MurmurHash3", [Formal("X")], {"positive": "int", "seed": "int"}, domain="com.microsoft"),
     _own("ExpandDims", [Formal("input"), Formal("axis", optional=True)], {"axis": "int"}),
     *(
         _own(name, [Formal("input")], {})

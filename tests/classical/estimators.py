@@ -26,6 +26,7 @@ from sklearn import (
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
+from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.pipeline import make_pipeline, make_union
 from xgboost import XGBClassifier, XGBRegressor
@@ -83,6 +84,7 @@ DATA = {
     "gaps": (_GAPS, _CLASSES),
     "binary-gaps": (_GAPS, _CLASSES % 2),
     "level-gaps": (_GAPS, _LEVELS),
+    "words": (_RNG.choice(_WORDS, (300, 3)).astype(object), _CLASSES),
     "texts": (_TEXTS, _NAMES),
     "table": (_TABLE.drop(columns="review"), _NAMES),
     "reviews": (_TABLE.drop(columns=["age", "seats", "ticket"]), _CLASSES),
@@ -177,6 +179,11 @@ _ESTIMATORS = [
     (impute.KNNImputer(), "gaps"),
     (make_union(decomposition.PCA(2), feature_selection.SelectKBest(k=3)), "classes"),
     (make_pipeline(impute.SimpleImputer(), preprocessing.StandardScaler(), svm.SVC()), "gaps"),
+    (FeatureHasher(16, input_type="string"), "words"),
+    (impute.SimpleImputer(strategy="most_frequent", missing_values="fox"), "words"),
+    (decomposition.KernelPCA(2, kernel="rbf"), "classes"),
+    (discriminant_analysis.QuadraticDiscriminantAnalysis(reg_param=0.1), "classes"),
+    (naive_bayes.CategoricalNB(min_categories=30), "counts"),
     (CountVectorizer(ngram_range=(1, 2)), "texts"),
     (make_pipeline(TfidfVectorizer(stop_words=["the"]), naive_bayes.MultinomialNB()), "texts"),
     (make_pipeline(TfidfVectorizer(), linear_model.LogisticRegression()), "texts"),

@@ -51,7 +51,7 @@ def is_faithful(outputs, predicted):
     return all(
         np.allclose(ours.reshape(theirs.shape), theirs, 1e-3, 1e-4)
         if ours.dtype.kind == "f"
-        else np.array_equal(ours.ravel(), theirs)
+        else np.array_equal(ours.reshape(theirs.shape), theirs)
         for ours, theirs in zip(outputs, predicted, strict=False)
     )
 

@@ -36,6 +36,12 @@ def _strings():
     yield call("StringConcat", 20, np.array("a", object), np.array("b", object))
 
 
+def _hashes():
+    over = {"positive": [None, 0], "seed": [None, -7]}
+    for x in (TEXTS.reshape(2, 3), np.int32([0, -1]), np.uint64([2**63]), np.float32([0.5])):
+        yield from calls("MurmurHash3", 1, x, domain="com.microsoft", over=over)
+
+
 def _tokenizers():
     for mark, shortest in product((0, 1), (1, 3)):
         for expression in (r"\w+", r"\b\w\w+\b", r"a|ab|bcd|x*", r"^.|\pL+$", r"[^ ]+"):
@@ -67,7 +73,7 @@ def _counters():
     yield call("TfIdfVectorizer", 9, rows.astype(np.int32), pool_int64s=pool, **attrs)
 
 
-@pytest.mark.parametrize("single", [*_strings(), *_tokenizers(), *_counters()], ids=str)
+@pytest.mark.parametrize("single", [*_strings(), *_hashes(), *_tokenizers(), *_counters()], ids=str)
 def test_gives_what_onnxruntime_gives(single):
     assert_like_the_peer(single)
 
