@@ -41,7 +41,7 @@ def _loop(node: Node, own: list[Array | None], captured: list[Array], call: Call
     for step in count() if limit is None else range(int(limit.item())):
         if condition is not None and not going.item():
             break
-        index = np.full((1,) * (body.inputs[0].rank or 0), step, np.int64)
+        index = np.array(step, np.int64, ndmin=body.inputs[0].rank or 0)
         going = going.reshape((1,) * (body.inputs[1].rank or 0))
         going, *results = call(body, [index, going, *state, *captured], step)
         state, row = results[: len(state)], results[len(state) :]

@@ -13,7 +13,8 @@ class Operand(NamedTuple):
     """What a shape rule sees of an input.
 
     At plan time every size is an integer and each input in `Operator.needs` has its `value`.
-    Before that, sizes may be symbols, and a value may be missing or an object array of `Dim`.
+    Those integers may be traced, and such a value is then an object array of them.
+    Before planning, sizes may be symbols, and a value may be missing or an object array of `Dim`.
     """
 
     shape: Shape
