@@ -102,6 +102,8 @@ def test_the_released_client_and_commands_work(release):
 def test_a_state_folder_that_the_released_daemon_wrote_opens(release):
     daemon = Daemon(env=release[1])
     daemon.command.insert(1, "-P")
+    # The harness sets keys that the release lacks.
+    daemon.config.write_text("")
     with daemon:
         load = "load square.onnx --max-batch 4 --device emulator"
         run_released(release, daemon, "-m", "gerund_client.cli", *load.split())
