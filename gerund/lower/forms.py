@@ -16,6 +16,8 @@ class Product:
     epilogue: Expression
     transpose_a: bool = False
     transpose_b: bool = False
+    # Not even the last bit of a row's result may depend on the other rows.
+    independent_rows: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
-from gerund.lower.caches import derive_cache_shapes
+from gerund.lower.caches import derive_cache_shapes, keep_sequences_apart
 from gerund.lower.constants import derive_constants
 from gerund.lower.fuse.attention import fuse_attention
 from gerund.lower.fuse.convolution import fuse_convolutions
@@ -30,6 +30,7 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     fuse_attention(fuser)
     form_grouped_attention(fuser)
     fuse_products(fuser)
+    keep_sequences_apart(graph)
     fuse_normalizations(fuser)
     fuse_elementwise(fuser)
     lay_out(graph, target)

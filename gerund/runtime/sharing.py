@@ -44,6 +44,8 @@ def obstacle_to_sharing(
         model.check_batchable()
     except GerundError as error:
         return error.message
+    if not all(model.can_batch(inputs_for(*counts)) for counts in ((0, 1), (2, 3))):
+        return "the model has optional inputs, or gives one name to sizes that differ"
     if graph.outputs["logits"] in _dependent_on_the_past(graph):
         return "the logits depend on the past's length or on attention_mask outside attention"
     masks: dict[tuple[Value, ...], Node] = {}

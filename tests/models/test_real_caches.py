@@ -34,6 +34,16 @@ def test_sequences_of_different_lengths_share_steps(name):
                 assert relative_l2(logits, answer["logits"][0]) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["distilgpt2-optimum", "smollm2-fp32"])
+def test_a_long_prompt_in_the_same_step_changes_no_bit(name):
+    with LoadedModel(compile_model(model_path(name) / "model.onnx")) as model:
+        decoder, text = Decoder(model, 1024), range(400, 470)
+        cache = decoder.new_cache()
+        alone = [decoder.step([(cache, part)]).logits[0] for part in (text[:-1], text[-1:])]
+        work = [(decoder.new_cache(), range(900, 1001)), (decoder.new_cache(), text)]
+        np.testing.assert_array_equal(decoder.step(work).logits[1], np.concatenate(alone))
+
+
 def test_whispers_merged_decoder_keeps_both_its_caches():
     path = model_path("whisper-tiny") / "decoder_model_merged.onnx"
     hidden, prompt = floats(1, 1500, 384), np.array([[50258, 50259, 50359]])

@@ -71,7 +71,8 @@ class MatMul:
         left, right = dtype_of(node, 0), dtype_of(node, 1)
         constants = [value.constant for value in node.inputs[1 :: self._inputs] if value]
         weights = [_as_right(w, form.transpose_b) for w in constants if w is not None]
-        is_large = bool(weights) and all(map(strassen.suits, weights))
+        may_mix_rows = bool(weights) and not form.independent_rows
+        is_large = may_mix_rows and all(map(strassen.suits, weights))
         layout = (self._width, 2 if is_large else 1)
         self._weights = [
             context.pack(("panels", *layout), [w], partial(pack_panels, w, *layout))
