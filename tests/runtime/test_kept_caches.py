@@ -188,9 +188,23 @@ def test_a_cache_grows_in_place_inside_a_branch_while_another_stays_unchanged():
     assert addresses[1] == addresses[2] == addresses[3]
 
 
-@pytest.mark.parametrize("device", ["emulator", "cpu:0,cpu:1"])
-def test_an_input_is_kept_as_it_was_sent(device):
-    with Session(device) as session:
+@pytest.mark.parametrize("form", ["grouped", "concat"])
+def test_several_devices_keep_caches_too(form):
+    model = decoder(form)
+
+    def twice(inputs):
+        return {name: np.concatenate([x, x]) for name, x in inputs.items()}
+
+    with Session("cpu:0,cpu:1", threads=1, cut="batch") as session:
+        session.add_graph(1, model)
+        step = session.run_graph(1, twice(first_inputs(model, [1, 2])), keep=KEEP)
+        step = session.run_graph(1, twice(step_inputs(model, [3], 2)), keep=KEEP, kept=step.kept)
+    wanted = run_onnxruntime(model, twice(first_inputs(model, [1, 2, 3])))
+    assert_close(step["logits"], wanted["logits"][:, 2:])
+
+
+def test_an_input_is_kept_as_it_was_sent():
+    with Session("emulator") as session:
         session.add_graph(
             1, parse("add (float[N] x, float[N] b) => (float[N] y) { y = Add(x, b) }")
         )
