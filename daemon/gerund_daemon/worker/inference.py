@@ -47,7 +47,6 @@ class Inference:
     def __init__(self, model: LoadedModel, debugger: Debugger, limits: Fields) -> None:
         self._model, self._debugger = model, debugger
         self._max_tensor_bytes: int = limits["max_tensor_bytes"]
-        self._input_names = [spec.name for spec in model.inputs]
         self._output_names = [spec.name for spec in model.outputs]
         self._mappings = Mappings(limits["max_held_bytes"])
         self._kept = KeptValues(model.inputs, model.outputs, limits["max_kept_bytes"])
