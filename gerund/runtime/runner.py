@@ -24,6 +24,7 @@ from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.device import Device, computes
 from gerund.runtime.empty_reductions import reduced_nothing
+from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import CallProbe, Run, RunFault
 
 
@@ -151,7 +152,10 @@ class GraphRunner:
                 _check_type(node, value, array)
             passes = run.iteration if node.op_type == "If" else (*run.iteration, iteration)
             seed = iteration_seed(run.seed, iteration)
-            return list(runner.call(arrays, replace(run, seed=seed, iteration=passes)).values())
+            # A run holds on to the caches that it makes, and a loop makes them in every pass.
+            caches = run.caches if node.op_type == "If" else KvCaches()
+            inner = replace(run, seed=seed, iteration=passes, caches=caches)
+            return list(runner.call(arrays, inner).values())
 
         try:
             return run_control_flow(node, inputs, call)
