@@ -17,7 +17,7 @@ GAUGES = ("held_bytes", "http_connections", "tasks", "process_open_fds")
 def stages(model):
     """What to send, and how many bytes of the answer to read before leaving; None reads it all."""
     small = http_request(model, {"x": np.ones(4, np.float32)})
-    streamed = http_request(model, {"x": np.ones(5000, np.float32)}, binary_answer=False)
+    streamed = http_request(model, {"x": np.ones(2100, np.float32)}, binary_answer=False)
     body_at = small.index(b"\r\n\r\n") + 4
     expecting = small[: body_at - 2] + b"Expect: 100-continue\r\n\r\n"
     closing = small.replace(b"Host", b"Connection: close\r\nHost")
