@@ -14,7 +14,7 @@ INFER = {"Authorization": "Bearer infer-token-for-tests"}
 class HttpDaemon(Daemon):
     def __init__(self, *, host="127.0.0.1", admin=True, infer=False, limits=""):
         super().__init__("--http", f"{host}:0")
-        lines = ["[limits]", limits, "[http]"]
+        lines = [self.config.read_text(), "[limits]", limits, "[http]"]
         for wanted, key, header in (admin, "token_file", ADMIN), (infer, "infer_token_file", INFER):
             if wanted:
                 (self.folder / key).write_text(header["Authorization"].split()[1] + "\n")
