@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from gerund.graph import DType
 from gerund.lower.expression import Expression
+from gerund.ops.block_quantization import PackedMatrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,21 @@ class IntegerProduct:
     epilogue: Expression
     a_zero_point: int | None
     b_zero_point: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class FewBitProduct:
+    """`epilogue(A @ B)` for MatMulNBits, or with a gate `epilogue(gate(A @ B) * (A @ C))`."""
+
+    matrix: PackedMatrix
+    # For B and any C, the positions of constant inputs: weights, scales and any zero points.
+    weights: tuple[tuple[int, ...], ...]
+    # A type that holds every scale exactly.
+    scales: DType
+    # Whether A, which is input 0, is rounded to int8 in blocks.
+    rounds_rows: bool
+    gate: Expression | None
+    epilogue: Expression
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,8 @@ from gerund.lower.target import Target
 from gerund.ops import find_operator, needed_inputs
 
 FUSED_DOMAIN = "gerund.fused"
+# The operators from outside ONNX's own domain that a fusion may hold.
+_FOREIGN_MEMBERS = frozenset({("com.microsoft", "MatMulNBits")})
 
 # A fusion that cannot be shown to be free of cycles within this many steps is not made.
 _LONGEST_CYCLE_SEARCH = 2000
@@ -38,7 +40,8 @@ class Fuser:
 
     def can_wrap(self, node: Node) -> bool:
         """Whether the node may be the only member of a fusion."""
-        if node.domain or node in self._planned or node.touches_objects:
+        is_foreign = node.domain and (node.domain, node.op_type) not in _FOREIGN_MEMBERS
+        if is_foreign or node in self._planned or node.touches_objects:
             return False
         return node in self.graph
 

@@ -6,6 +6,7 @@ from gerund.lower.constants import derive_constants
 from gerund.lower.fuse.attention import fuse_attention
 from gerund.lower.fuse.convolution import fuse_convolutions
 from gerund.lower.fuse.elementwise import fuse_elementwise
+from gerund.lower.fuse.few_bits import fuse_few_bit_products
 from gerund.lower.fuse.grouped_attention import form_grouped_attention
 from gerund.lower.fuse.normalization import fuse_normalizations
 from gerund.lower.fuse.products import fuse_products
@@ -29,6 +30,7 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     fuse_convolutions(fuser)
     fuse_attention(fuser)
     form_grouped_attention(fuser)
+    fuse_few_bit_products(fuser)
     fuse_products(fuser)
     keep_sequences_apart(graph)
     fuse_normalizations(fuser)

@@ -34,6 +34,10 @@ _SMALL_FLOATS = frozenset(
 )
 # The numpy product widens this many weights at a time, so that they stay in the cache.
 _STRIP_WEIGHTS = 2**17
+# Rows are rounded in blocks of at most this, over which float32 holds any sum of products exactly.
+LARGEST_ROUNDED_BLOCK = 256
+# A block with no magnitude from here up is rounded to zeros, since its scale has no inverse.
+LEAST_ROUNDED = 2.0**-120
 
 
 def _bits(node: Node) -> int:
@@ -88,6 +92,22 @@ def packed_matrix(node: Node) -> PackedMatrix:
     return PackedMatrix(
         depth, width, _bits(node), _checked_block(node, required(node, "block_size"))
     )
+
+
+def rounds_rows(node: Node) -> bool:
+    """Whether a MatMulNBits rounds its left operand to int8, as `accuracy_level` 4 allows."""
+    has_real_zeros = node.optional_input(3) and dtype_of(node, 3) != _UINT8
+    return node.attrs.get("accuracy_level") == 4 and not (has_real_zeros or node.optional_input(4))
+
+
+def block_zero_points(matrix: PackedMatrix, zeros: Array | None = None) -> Array:
+    """As [result, block]."""
+    shape = matrix.width, matrix.blocks
+    if zeros is None:
+        return np.broadcast_to(np.float32(2 ** (matrix.bits - 1)), shape)
+    if zeros.dtype == _UINT8:
+        zeros = unpack(zeros.reshape(matrix.width, -1), matrix.bits)[:, : matrix.blocks]
+    return zeros.reshape(shape)
 
 
 def _product_dtype(node: Node) -> DType:
@@ -145,9 +165,22 @@ def _product(
     matrix = packed_matrix(node)
     result = np.zeros((*a.shape[:-1], matrix.width), a.dtype)
     if weights.size:
+        if rounds_rows(node):
+            a = _rounded(a, min(matrix.block_size, LARGEST_ROUNDED_BLOCK))
         for rows, strip in _strips(matrix, weights, scales, zeros, groups):
             result[..., rows] = matmul(a, strip.T)
     return result if bias is None else result + bias
+
+
+def _rounded(a: Array, block: int) -> Array:
+    """Each block of each row, at the nearest of 255 levels that span its largest magnitude."""
+    depth = a.shape[-1]
+    padded = np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -depth % block)])
+    blocks = padded.reshape(-1, block)
+    peaks = np.abs(blocks).max(axis=1, keepdims=True)
+    inverses = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks >= LEAST_ROUNDED)
+    levels: Array = np.rint(blocks * inverses) * (peaks / 127)
+    return levels.reshape(padded.shape)[..., :depth]
 
 
 def _strips(
@@ -156,11 +189,7 @@ def _strips(
     """The weights as floats of [result, depth], a few results at a time."""
     depth, width, bits, _ = matrix
     weights, scales = weights.reshape(width, matrix.blocks, -1), scales.reshape(width, -1)
-    if zeros is None:
-        zeros = np.broadcast_to(np.float32(2 ** (bits - 1)), scales.shape)
-    elif zeros.dtype == _UINT8:
-        zeros = unpack(zeros.reshape(width, -1), bits)[:, : matrix.blocks]
-    zeros = zeros.reshape(scales.shape)
+    zeros = block_zero_points(matrix, zeros)
     if groups is not None:
         groups = checked_indices(groups.ravel()[:depth], matrix.blocks)
     step = max(1, _STRIP_WEIGHTS // depth)

@@ -134,6 +134,16 @@ def quantised_dense(s, x):
     return s.cast(s.op("Mul", sums, s.op("Mul", scale, s.constant(0.01 / depth**0.5, np.float32))))
 
 
+def few_bit_dense(s, x):
+    depth, columns, block = x.shape[2], s.pick(*WIDTHS), s.pick(16, 32, 64)
+    blocks = -(-depth // block)
+    weights = s.constant(s.numbers.integers(0, 256, (columns, blocks, block // 2)), np.uint8)
+    scales = s.weights(columns, blocks, inputs=20 * depth)
+    sizes = {"K": depth, "N": columns, "block_size": block, "accuracy_level": s.pick(0, 4)}
+    y = s.op("MatMulNBits", x, weights, scales, domain="com.microsoft", opset=1, **sizes)
+    return _finish(s, y, [columns])
+
+
 def _heads_first(s, x, heads):
     split = s.op("Reshape", x, s.ints(0, 0, heads, x.shape[2] // heads))
     return s.op("Transpose", split, perm=[0, 2, 1, 3])
@@ -382,7 +392,17 @@ def shuffle(s, x):
 
 # These come first or not at all: their results jump at a rounding error, or they need the
 # model's own input.
-OPENING = (large_dense, quantised_dense, scan, gather, top_k, predictors, cached_attention, rotary)
+OPENING = (
+    large_dense,
+    quantised_dense,
+    few_bit_dense,
+    scan,
+    gather,
+    top_k,
+    predictors,
+    cached_attention,
+    rotary,
+)
 TEXT = (
     dense, sibling_products, product_of_inputs, attention, broadcast, layer_norm, softmax, reduce,
     transpose, rotate, fold, positions, pad, data_dependent, line_convolution,

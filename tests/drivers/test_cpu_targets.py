@@ -14,6 +14,7 @@ from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.packing import PackedConstants
 from tests.classical.peer import ml, node_of
 from tests.classical.predictor_calls import PREDICTOR_CALLS
+from tests.drivers.few_bit_models import tied_embedding
 from tests.drivers.nodes import integers, sample
 from tests.lower.lowering import lowered, model_of, tasks
 from tests.runtime.decoders import decoder
@@ -92,6 +93,7 @@ def nodes():
         # A layer's attention and rotations are enough of each decoder.
         decoders = [tasks(lowered(decoder(form), driver)) for form in ("grouped", "concat")]
         kinds = {n.op_type: n for nodes in decoders for n in nodes if n.op_type in OF_DECODERS}
+        kinds |= {n.op_type: n for n in tasks(lowered(tied_embedding(), driver))}
         return [*tasks(lowered(model, driver)), *map(node_of, classical), *kinds.values()]
     finally:
         driver.close()

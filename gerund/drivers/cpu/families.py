@@ -12,6 +12,7 @@ from gerund.drivers.cpu.kernels import (
 )
 from gerund.drivers.cpu.kernels.attention import cached, fused, rotary
 from gerund.drivers.cpu.kernels.classical import imputer, linear, svm, trees
+from gerund.drivers.cpu.kernels.few_bits import product, table
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
 from gerund.drivers.cpu.kernels.spatial import (
@@ -27,6 +28,8 @@ from gerund.drivers.cpu.kernels.spatial import (
 FAMILIES: tuple[Family, ...] = (
     floats,
     integers,
+    product,
+    table,
     fused,
     cached,
     rotary,

@@ -1,0 +1,1 @@
+"""Kernels for weights of two, four or eight bits that have a scale for every block."""

@@ -1,0 +1,269 @@
+"""MatMulNBits with constant weights, which stay packed."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory, Ref
+from gerund.drivers.cpu.dsl import Pointer, Val, Variable, select
+from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, thread_areas
+from gerund.drivers.cpu.kernels.few_bits.panels import VECTORS, Panels
+from gerund.drivers.cpu.kernels.few_bits.staging import PadRows, RoundRows, StageArguments
+from gerund.drivers.cpu.kernels.few_bits.sums import ByteSums, FloatSums, Records, Sums
+from gerund.drivers.cpu.kernels.matmul.blocks import even_share
+from gerund.drivers.cpu.kernels.matmul.microkernel import pinned
+from gerund.drivers.cpu.parts.emitter import supports_expression
+from gerund.drivers.cpu.parts.row_operands import (
+    SINGLE_OR_HALF,
+    RowExpression,
+    RowOperand,
+    is_row_major,
+)
+from gerund.drivers.cpu.spec import Spec
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import Array, Node
+from gerund.graph.dtypes import FLOAT32
+from gerund.graph.traced import least, most, pick
+from gerund.lower.forms import FewBitProduct
+from gerund.ops.block_quantization import LARGEST_ROUNDED_BLOCK
+from gerund.ops.core.operator import dtype_of
+
+OP_TYPES = frozenset({"MatMulNBits"})
+
+# The heights of the register tiles that read packed records.
+_HEIGHTS = (4, 2, 1)
+# From this many of the tallest register tiles up, it pays to widen the records first.
+_TILES_TO_WIDEN = 3
+# A widened chunk of a panel stays in L1 while all rows pass over it, and they stay in L2.
+_CHUNK_BYTES = 16 << 10
+_RESIDENT_BYTES = 192 << 10
+_ROW_LIMITS = 48, 128
+_MOST_SUMS = 8192
+_TILES_PER_THREAD = 6
+# Fewer products than this are not worth a tile of their own.
+_SMALLEST_TILE = 1 << 15
+_STREAM_AHEAD = 2048
+_LINE = 64
+
+
+class ProductArguments(Arguments):
+    """A tile is `block_rows` rows by `group_columns` columns of the output."""
+
+    staged: Memory
+    records: Memory
+    output: Memory
+    gate: ListOf[RowOperand]
+    epilogue: ListOf[RowOperand]
+    rows: Integer
+    columns: Integer
+    blocks: Integer
+    block_rows: Integer
+    group_columns: Integer
+    groups: Integer
+    # The records of a panel that all rows pass over before the next.
+    chunk: Integer
+    # In floats from the start of the thread's scratch memory.
+    sums_start: Integer
+
+
+class _Chunk:
+    """Writes the passes of a tile's rows over some records of one panel."""
+
+    def __init__(
+        self, k: TileCode, method: Sums, rows: Pointer, stride: Val, count: Val, sums: Pointer
+    ) -> None:
+        self._k, self._method, self._sums = k, method, sums
+        self._rows, self._stride, self._count = rows, stride, count
+
+    def add(self, records: Pointer, rows: Val, share: Val, ahead: Variable) -> None:
+        """Each pass prefetches `share` bytes for every record, from the address `ahead` on."""
+        k, method = self._k, self._method
+        size, done = method.panels.record_bytes, k.variable(0)
+        lines = -(-size // _LINE)
+
+        def passes(height: int, source: Pointer, widened: bool) -> None:
+            def each_record() -> Records:
+                prefetches = -(-lines // _TILES_TO_WIDEN) if widened else lines
+                step = share.ceil_div(prefetches)
+                for block in k.range(self._count):
+                    coming = Pointer.at(ahead.value, np.uint8)
+                    for line in range(prefetches):
+                        coming.prefetch(line * step, locality=2 if widened else 3)
+                    ahead.value += share
+                    record = source + block * (method.widened_bytes if widened else size)
+                    yield record, block * method.staged_bytes
+
+            with k.loop(lambda: done.value + height <= rows):
+                starts = [self._rows + (done.value + i) * self._stride for i in range(height)]
+                starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
+                sums = self._sums + done.value * method.panels.width
+                method.add(k, starts, each_record(), sums, widened)
+                done.value += height
+
+        with k.when(rows >= _TILES_TO_WIDEN * method.tallest):
+            wide = k.thread_scratch(np.uint8)
+            for block in k.range(self._count):
+                method.widen(k, records + block * size, wide + block * method.widened_bytes)
+            passes(method.tallest, wide, True)
+        for height in _HEIGHTS:
+            passes(height, records, False)
+
+
+def _count_passes(method: Sums, rows: Val) -> Val:
+    tall = select(rows >= _TILES_TO_WIDEN * method.tallest, rows // method.tallest, 0)
+    count, rest = tall, rows - tall * method.tallest
+    for height in _HEIGHTS:
+        count, rest = count + rest // height, rest % height
+    return count
+
+
+@dataclass(frozen=True)
+class MultiplyPanels:
+    """A tile sums its panels in scratch memory, then finishes and stores them."""
+
+    method: Sums
+    gate: RowExpression | None
+    epilogue: RowExpression
+
+    def emit(self, k: TileCode, a: ProductArguments) -> None:
+        method, width = self.method, self.method.panels.width
+        matrices, size = 2 if self.gate else 1, method.panels.record_bytes
+        row_block, group = divmod(k.tile, a.groups)
+        first_row, first_column = row_block * a.block_rows, group * a.group_columns
+        rows = (a.rows - first_row).at_most(a.block_rows)
+        breadth = (a.columns - first_column).at_most(a.group_columns)
+        stride = a.blocks * method.staged_bytes
+        staged, sums = a.staged.of(np.uint8) + first_row * stride, k.thread_scratch(FLOAT32)
+        sums += a.sums_start
+        records = a.records.of(np.uint8) + first_column // width * matrices * a.blocks * size
+
+        passes = _count_passes(method, rows)
+        share = k.index(size).ceil_div(passes)
+        distance = select(passes > 1, a.chunk * size, _STREAM_AHEAD)
+        for panel in k.range(breadth.ceil_div(width) * matrices):
+            target = sums + panel * rows * width
+            for row in k.range(rows):
+                target.store(row * width, k.zeros(width))
+            for block in k.range(0, a.blocks, a.chunk):
+                count = (a.blocks - block).at_most(a.chunk)
+                source = records + (panel * a.blocks + block) * size
+                chunk = _Chunk(
+                    k, method, staged + block * method.staged_bytes, stride, count, target
+                )
+                chunk.add(source, rows, share, k.variable(source.address + distance))
+
+        epilogue = self.epilogue.emit(k, a.epilogue)
+        gate = self.gate.emit(k, a.gate) if self.gate else None
+        output = a.output.of(self.epilogue.expression.dtype)
+        for row in k.range(rows):
+            position = first_row + row
+            finish, activate = epilogue(position), gate(position) if gate else None
+            for column, lanes in k.vectors(first_column, first_column + breadth, width):
+                source = sums + ((column - first_column) * matrices * rows + row * width)
+                product = source.load(0, width)
+                if activate:
+                    product = activate(column, lanes, product) * source.load(rows * width, width)
+                output.store(position * a.columns + column, finish(column, lanes, product), lanes)
+
+
+class FewBitMatMul:
+    name = "few_bit_matmul"
+
+    def __init__(self, node: Node, form: FewBitProduct, context: Context) -> None:
+        self._context, self._matrix = context, form.matrix
+        machine, matrix, source = context.machine, form.matrix, dtype_of(node)
+        block = min(matrix.block_size, LARGEST_ROUNDED_BLOCK)
+        zeros = dtype_of(node, form.weights[0][2]) if len(form.weights[0]) > 2 else None
+        panels = Panels(VECTORS * machine.lanes, matrix.bits, block, form.scales, zeros)
+        operands = [[_constant(node, position) for position in each] for each in form.weights]
+        sources = [array for each in operands for array in each]
+        pack = partial(panels.pack, matrix, operands)
+        self._records = context.pack(("few bits", panels, matrix), sources, pack)
+
+        method: Sums = FloatSums.on(machine, panels)
+        stage: Spec[StageArguments] = PadRows(source, block)
+        if form.rounds_rows:
+            method = by_bytes = ByteSums.on(machine, panels)
+            is_ragged = bool(matrix.depth % block)
+            stage = RoundRows(source, block, matrix.bits, by_bytes.sum_factor, is_ragged)
+        gate = RowExpression.of(form.gate, node) if form.gate else None
+        self._spec = MultiplyPanels(method, gate, RowExpression.of(form.epilogue, node))
+        self._stage, self._multiply = context.compile(stage), context.compile(self._spec)
+
+    def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
+        a, output, spec = inputs[0], outputs[0], self._spec
+        assert a is not None and output is not None
+        rows, depth, columns = math.prod(a[:-1]), self._matrix.depth, self._matrix.width
+        if math.prod(output) != rows * columns or output[-1] != columns:
+            return None
+        gate = spec.gate.bind(inputs, output, columns) if spec.gate else []
+        epilogue = spec.epilogue.bind(inputs, output, columns)
+        if gate is None or epilogue is None:
+            return None
+        method, width = spec.method, spec.method.panels.width
+        panels, matrices, blocks, _ = self._records.shape
+        row_bytes = blocks * method.staged_bytes
+        tiles, per_tile = self._context.split(rows, 2 * depth)
+        staging = StageArguments(
+            x=Ref.input(0),
+            staged=Ref.scratch(),
+            rows=rows,
+            per_tile=per_tile,
+            depth=depth,
+            blocks=blocks,
+        )
+        highest = min(max(_RESIDENT_BYTES // row_bytes, _ROW_LIMITS[0]), _ROW_LIMITS[1])
+        block_rows = least(rows, even_share(rows, highest, method.tallest))
+        row_blocks = -(-rows // block_rows)
+        wanted = -(-_TILES_PER_THREAD * self._context.threads // row_blocks)
+        panel_sums = matrices * block_rows * width
+        group = least(panels // wanted, _MOST_SUMS // panel_sums)
+        group = most(group, -(-_SMALLEST_TILE // (panel_sums * depth)))
+        groups = -(-panels // group)
+        chunk = even_share(blocks, max(1, _CHUNK_BYTES // method.widened_bytes))
+        starts, thread_bytes = thread_areas(
+            widened=chunk * method.widened_bytes // 4, sums=group * panel_sums
+        )
+        product = ProductArguments(
+            staged=Ref.scratch(),
+            records=Ref.packed(self._records),
+            output=Ref.output(),
+            gate=gate,
+            epilogue=epilogue,
+            rows=rows,
+            columns=columns,
+            blocks=blocks,
+            block_rows=block_rows,
+            group_columns=group * width,
+            groups=groups,
+            chunk=pick(rows > 1, chunk, blocks),
+            sums_start=starts["sums"],
+        )
+        phases = [
+            self._stage.phase(tiles, staging),
+            self._multiply.phase(row_blocks * groups, product),
+        ]
+        return CpuLaunch(phases, rows * row_bytes, thread_bytes)
+
+
+def _constant(node: Node, position: int) -> Array:
+    array = node.input(position).constant
+    assert array is not None
+    return array
+
+
+def supports(node: Node) -> bool:
+    form = node.form
+    return (
+        isinstance(form, FewBitProduct)
+        and dtype_of(node) in SINGLE_OR_HALF
+        and all(map(supports_expression, filter(None, (form.gate, form.epilogue))))
+        and is_row_major(node)
+    )
+
+
+def prepare(node: Node, context: Context) -> FewBitMatMul:
+    assert isinstance(node.form, FewBitProduct)
+    return FewBitMatMul(node, node.form, context)
