@@ -39,7 +39,7 @@ class Device:
         nodes = [node for s in segments for node in s.nodes if node not in s.planned]
         groups: dict[Hashable, list[Node]] = {}
         for node in filter(computes, nodes):
-            groups.setdefault(likeness(node, exact=True), []).append(node)
+            groups.setdefault(likeness(node), []).append(node)
         kernels = self.driver.prepare([group[0] for group in groups.values()])
         for group in groups.values():
             if group[0] in kernels:
