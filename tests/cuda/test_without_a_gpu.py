@@ -16,7 +16,10 @@ from tests.daemon.harness import Daemon, wait_until
 from tests.debug.networks import save
 from tests.drivers.nodes import sample
 
-OPEN = "import gerund.drivers as d; d.open_driver('cuda', d.DriverOptions())"
+OPEN = (
+    "from gerund.drivers import contract, open_driver; "
+    "open_driver('cuda', contract.DriverOptions())"
+)
 CORE = (
     "tests/cuda",
     "tests/drivers/test_driver_conformance.py",
