@@ -7,16 +7,19 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Code, Pointer, Val
 from gerund.graph import Array, DType
-from gerund.graph.dtypes import FLOAT32
+from gerund.graph.dtypes import FLOAT32, INT64
 from gerund.ops.block_quantization import PackedMatrix, block_zero_points
 
 # The vectors across a panel.
 VECTORS = 2
+# Records are dealt to this many places in turn. A core's prefetcher runs only so far ahead of each
+# stream, so one stream alone gets about two thirds of the memory rate.
+STREAMS = 4
 
 
 @dataclass(frozen=True)
 class Panels:
-    """A panel is `width` columns, as one record for each block of depth, so it is one stream.
+    """A panel is `width` columns, as one record for each block of depth.
 
     A record has the block's 32-bit words as the model packed them, then its scales, then any zero
     points. Each of those is a row with an element for every column: a lane is a column, and no sum
@@ -64,18 +67,23 @@ class Panels:
         return [zeros.to(FLOAT32) for zeros in stored]
 
     def pack(self, matrix: PackedMatrix, operands: Sequence[Sequence[Array]]) -> Array:
-        """Each of `operands` is weights, scales and perhaps zero points. Their panels alternate."""
+        """As [stream, record, byte].
+
+        Each of `operands` is weights, scales and perhaps zero points. Their panels alternate.
+        """
         panels, blocks = -(-matrix.width // self.width), -(-matrix.depth // self.block)
-        records = np.zeros((panels, len(operands), blocks, self.record_bytes), np.uint8)
+        count = panels * len(operands) * blocks
+        padded = np.zeros((count + -count % STREAMS, self.record_bytes), np.uint8)
+        records = padded[:count].reshape(panels, len(operands), blocks, -1)
 
         def put(number: int, start: int, dtype: DType, by_column: Array) -> None:
             rows = by_column.shape[2]
             part = records[:, number, :, start : start + rows * self.width * dtype.itemsize]
             target = part.view(dtype).reshape(panels, blocks, rows, self.width)
-            padded = by_column[:, :blocks]
+            whole = by_column[:, :blocks]
             if missing := -matrix.width % self.width:
-                padded = np.pad(padded, ((0, missing), (0, 0), (0, 0)))
-            target[...] = padded.reshape(panels, self.width, blocks, rows).transpose(0, 2, 3, 1)
+                whole = np.pad(whole, ((0, missing), (0, 0), (0, 0)))
+            target[...] = whole.reshape(panels, self.width, blocks, rows).transpose(0, 2, 3, 1)
 
         def for_each_record(numbers: Array) -> Array:
             by_block = numbers.reshape(matrix.width, matrix.blocks, 1)
@@ -88,7 +96,11 @@ class Panels:
             if self.zeros is not None:
                 points = block_zero_points(matrix, *zeros)
                 put(number, self.zeros_start, self.zeros, for_each_record(points))
-        return records
+        return padded.reshape(-1, STREAMS, self.record_bytes).swapaxes(0, 1)
+
+    def record(self, first: Pointer, stream_bytes: Val, number: Val) -> Pointer:
+        place, stream = divmod(number.to(np.uint64), STREAMS)
+        return first + stream.to(INT64) * stream_bytes + place * self.record_bytes
 
 
 def load_row(k: Code, start: Pointer) -> list[Val]:

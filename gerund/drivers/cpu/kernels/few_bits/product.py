@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory, Ref
-from gerund.drivers.cpu.dsl import Pointer, Val, Variable, select
+from gerund.drivers.cpu.dsl import Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, thread_areas
-from gerund.drivers.cpu.kernels.few_bits.panels import VECTORS, Panels
+from gerund.drivers.cpu.kernels.few_bits.panels import STREAMS, VECTORS, Panels
 from gerund.drivers.cpu.kernels.few_bits.staging import PadRows, RoundRows, StageArguments
 from gerund.drivers.cpu.kernels.few_bits.sums import ByteSums, FloatSums, Records, Sums
 from gerund.drivers.cpu.kernels.matmul.blocks import even_share
@@ -44,7 +45,7 @@ _MOST_SUMS = 8192
 _TILES_PER_THREAD = 6
 # Fewer products than this are not worth a tile of their own.
 _SMALLEST_TILE = 1 << 15
-_STREAM_AHEAD = 2048
+_STREAM_AHEAD = 1024
 _LINE = 64
 
 
@@ -59,6 +60,7 @@ class ProductArguments(Arguments):
     rows: Integer
     columns: Integer
     blocks: Integer
+    stream_bytes: Integer
     block_rows: Integer
     group_columns: Integer
     groups: Integer
@@ -68,55 +70,68 @@ class ProductArguments(Arguments):
     sums_start: Integer
 
 
-class _Chunk:
-    """Writes the passes of a tile's rows over some records of one panel."""
+class _Chunk(NamedTuple):
+    """Some blocks of the panel whose first record has the number `base`."""
 
-    def __init__(
-        self, k: TileCode, method: Sums, rows: Pointer, stride: Val, count: Val, sums: Pointer
-    ) -> None:
-        self._k, self._method, self._sums = k, method, sums
-        self._rows, self._stride, self._count = rows, stride, count
+    base: Val
+    first: Val
+    stop: Val
 
-    def add(self, records: Pointer, rows: Val, share: Val, ahead: Variable) -> None:
-        """Each pass prefetches `share` bytes for every record, from the address `ahead` on."""
-        k, method = self._k, self._method
-        size, done = method.panels.record_bytes, k.variable(0)
-        lines = -(-size // _LINE)
 
-        def passes(height: int, source: Pointer, widened: bool) -> None:
-            def each_record() -> Records:
-                prefetches = -(-lines // _TILES_TO_WIDEN) if widened else lines
-                step = share.ceil_div(prefetches)
-                for block in k.range(self._count):
-                    coming = Pointer.at(ahead.value, np.uint8)
-                    for line in range(prefetches):
-                        coming.prefetch(line * step, locality=2 if widened else 3)
-                    ahead.value += share
-                    record = source + block * (method.widened_bytes if widened else size)
-                    yield record, block * method.staged_bytes
+class _Tile:
+    """Writes the passes of a tile's rows over its panels."""
 
-            with k.loop(lambda: done.value + height <= rows):
-                starts = [self._rows + (done.value + i) * self._stride for i in range(height)]
-                starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
-                sums = self._sums + done.value * method.panels.width
-                method.add(k, starts, each_record(), sums, widened)
-                done.value += height
-
-        with k.when(rows >= _TILES_TO_WIDEN * method.tallest):
-            wide = k.thread_scratch(np.uint8)
-            for block in k.range(self._count):
-                method.widen(k, records + block * size, wide + block * method.widened_bytes)
-            passes(method.tallest, wide, True)
+    def __init__(self, k: TileCode, method: Sums, a: ProductArguments, first_row: Val) -> None:
+        self._k, self._method, self._a = k, method, a
+        self.rows = (a.rows - first_row).at_most(a.block_rows)
+        self._stride = a.blocks * method.staged_bytes
+        self._staged = a.staged.of(np.uint8) + first_row * self._stride
+        self._widens = self.rows >= _TILES_TO_WIDEN * method.tallest
+        passes = select(self._widens, self.rows // method.tallest, 0)
+        rest = self.rows - passes * method.tallest
         for height in _HEIGHTS:
-            passes(height, records, False)
+            passes, rest = passes + rest // height, rest % height
+        # Each pass over a chunk prefetches its share of every record of the next one.
+        size = method.panels.record_bytes
+        self._share = k.index(size).ceil_div(passes)
+        self._distance = select(passes > 1, a.chunk.ceil_div(STREAMS) * size, _STREAM_AHEAD)
 
+    def add_up(self, panel: Val, sums: Pointer) -> None:
+        k, method, a = self._k, self._method, self._a
+        for row in k.range(self.rows):
+            sums.store(row * method.panels.width, k.zeros(method.panels.width))
+        for first in k.range(0, a.blocks, a.chunk):
+            chunk = _Chunk(panel * a.blocks, first, (first + a.chunk).at_most(a.blocks))
+            done, ahead = k.variable(0), k.variable(self._distance)
+            with k.when(self._widens):
+                for block in k.range(first, chunk.stop):
+                    method.widen(k, self._packed(chunk, block), self._widened(chunk, block))
+            for height, widened in ((method.tallest, True), *((h, False) for h in _HEIGHTS)):
+                stop = select(self._widens | (not widened), self.rows - height + 1, 0)
+                for row in k.range(done.value, stop, height):
+                    starts = [self._staged + (row + i) * self._stride for i in range(height)]
+                    starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
+                    records = self._records(chunk, ahead.value, widened)
+                    method.add(k, starts, records, sums + row * method.panels.width, widened)
+                    done.value, ahead.value = row + height, ahead.value + self._share
 
-def _count_passes(method: Sums, rows: Val) -> Val:
-    tall = select(rows >= _TILES_TO_WIDEN * method.tallest, rows // method.tallest, 0)
-    count, rest = tall, rows - tall * method.tallest
-    for height in _HEIGHTS:
-        count, rest = count + rest // height, rest % height
-    return count
+    def _records(self, chunk: _Chunk, ahead: Val, widened: bool) -> Records:
+        lines = -(-self._method.panels.record_bytes // _LINE)
+        prefetches = -(-lines // _TILES_TO_WIDEN) if widened else lines
+        step = self._share.ceil_div(prefetches)
+        for block in self._k.range(chunk.first, chunk.stop):
+            record = self._packed(chunk, block)
+            for line in range(prefetches):
+                record.prefetch(ahead + line * step, locality=2 if widened else 3)
+            source = self._widened(chunk, block) if widened else record
+            yield source, block * self._method.staged_bytes
+
+    def _packed(self, chunk: _Chunk, block: Val) -> Pointer:
+        first = self._a.records.of(np.uint8)
+        return self._method.panels.record(first, self._a.stream_bytes, chunk.base + block)
+
+    def _widened(self, chunk: _Chunk, block: Val) -> Pointer:
+        return self._k.thread_scratch(np.uint8) + (block - chunk.first) * self._method.widened_bytes
 
 
 @dataclass(frozen=True)
@@ -128,31 +143,14 @@ class MultiplyPanels:
     epilogue: RowExpression
 
     def emit(self, k: TileCode, a: ProductArguments) -> None:
-        method, width = self.method, self.method.panels.width
-        matrices, size = 2 if self.gate else 1, method.panels.record_bytes
+        width, matrices = self.method.panels.width, 2 if self.gate else 1
         row_block, group = divmod(k.tile, a.groups)
         first_row, first_column = row_block * a.block_rows, group * a.group_columns
-        rows = (a.rows - first_row).at_most(a.block_rows)
         breadth = (a.columns - first_column).at_most(a.group_columns)
-        stride = a.blocks * method.staged_bytes
-        staged, sums = a.staged.of(np.uint8) + first_row * stride, k.thread_scratch(FLOAT32)
-        sums += a.sums_start
-        records = a.records.of(np.uint8) + first_column // width * matrices * a.blocks * size
-
-        passes = _count_passes(method, rows)
-        share = k.index(size).ceil_div(passes)
-        distance = select(passes > 1, a.chunk * size, _STREAM_AHEAD)
+        tile, sums = _Tile(k, self.method, a, first_row), k.thread_scratch(FLOAT32) + a.sums_start
+        rows = tile.rows
         for panel in k.range(breadth.ceil_div(width) * matrices):
-            target = sums + panel * rows * width
-            for row in k.range(rows):
-                target.store(row * width, k.zeros(width))
-            for block in k.range(0, a.blocks, a.chunk):
-                count = (a.blocks - block).at_most(a.chunk)
-                source = records + (panel * a.blocks + block) * size
-                chunk = _Chunk(
-                    k, method, staged + block * method.staged_bytes, stride, count, target
-                )
-                chunk.add(source, rows, share, k.variable(source.address + distance))
+            tile.add_up(first_column // width * matrices + panel, sums + panel * rows * width)
 
         epilogue = self.epilogue.emit(k, a.epilogue)
         gate = self.gate.emit(k, a.gate) if self.gate else None
@@ -203,7 +201,8 @@ class FewBitMatMul:
         if gate is None or epilogue is None:
             return None
         method, width = spec.method, spec.method.panels.width
-        panels, matrices, blocks, _ = self._records.shape
+        panels, blocks = -(-columns // width), -(-depth // method.panels.block)
+        matrices = 2 if spec.gate else 1
         row_bytes = blocks * method.staged_bytes
         tiles, per_tile = self._context.split(rows, 2 * depth)
         staging = StageArguments(
@@ -235,6 +234,7 @@ class FewBitMatMul:
             rows=rows,
             columns=columns,
             blocks=blocks,
+            stream_bytes=self._records[0].nbytes,
             block_rows=block_rows,
             group_columns=group * width,
             groups=groups,
