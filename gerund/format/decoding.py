@@ -10,6 +10,7 @@ from gerund.errors import Code
 from gerund.format.encoding import ALIGNMENT
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
+from gerund.format.text import decode_text
 from gerund.format.validation import check_shape_set, validate_graph
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value
 from gerund.graph.dtypes import STRING, from_onnx
@@ -32,7 +33,8 @@ def decode(header: gem_pb2.Model, weights: memoryview) -> CompiledModel:
     shapes = [{entry.name: tuple(entry.sizes) for entry in s.inputs} for s in header.shapes]
     for shape_set in shapes:
         check_shape_set(graph, shape_set, Code.INVALID_MODEL)
-    return CompiledModel(graph, source, header.optimisation, shapes)
+    text = decode_text(header.text) if header.HasField("text") else None
+    return CompiledModel(graph, source, header.optimisation, shapes, text=text)
 
 
 def _interface(graph: Graph) -> object:

@@ -8,6 +8,7 @@ import numpy as np
 from gerund.errors import Code, GerundError
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
+from gerund.format.text import encode_text
 from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.containers import is_container
 from gerund.graph.dtypes import ONNX_NUMBERS, STRING
@@ -29,6 +30,8 @@ def encode(model: CompiledModel) -> tuple[gem_pb2.Model, list[Array]]:
     for shapes in model.shapes:
         inputs = [gem_pb2.InputShape(name=name, sizes=sizes) for name, sizes in shapes.items()]
         header.shapes.add(inputs=inputs)
+    if model.text:
+        header.text.CopyFrom(encode_text(model.text))
     return header, encoder.blobs
 
 

@@ -78,6 +78,8 @@ def gem_parts(model: CompiledModel) -> list[memoryview]:
 
 
 def _version_for(model: CompiledModel) -> int:
+    if model.text:
+        return 2
     graphs = [model.source, *(graph for node in model.source.walk() for graph in node.subgraphs)]
     return 2 if any(value.holds_objects for graph in graphs for value in graph.values()) else 1
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from gerund.format.text import TextSettings
 from gerund.graph import Graph
 
 
@@ -19,3 +20,5 @@ class CompiledModel:
     checksum: str = ""
     # If loading has turned inputs with defaults into constants: the model that still has them.
     original: "CompiledModel | None" = None
+    # For a model from a folder with a tokenizer.
+    text: TextSettings | None = None

@@ -24,39 +24,47 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gerund/format/generated/gem.proto\x12\ngerund.gem\"\xae\x01\n\x05Model\x12#\n\x07tensors\x18\x01 \x03(\x0b\x32\x12.gerund.gem.Tensor\x12!\n\x06graphs\x18\x02 \x03(\x0b\x32\x11.gerund.gem.Graph\x12\x11\n\toptimised\x18\x03 \x01(\r\x12\x0e\n\x06source\x18\x04 \x01(\r\x12\x14\n\x0coptimisation\x18\x05 \x01(\r\x12$\n\x06shapes\x18\x06 \x03(\x0b\x32\x14.gerund.gem.ShapeSet\"G\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\r\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07strings\x18\x04 \x03(\t\"\xa1\x01\n\x05Graph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06values\x18\x02 \x03(\x0b\x32\x11.gerund.gem.Value\x12\x1f\n\x05nodes\x18\x03 \x03(\x0b\x32\x10.gerund.gem.Node\x12!\n\x06inputs\x18\x04 \x03(\x0b\x32\x11.gerund.gem.Input\x12#\n\x07outputs\x18\x05 \x03(\x0b\x32\x12.gerund.gem.Output\"{\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05\x64type\x18\x03 \x01(\r\x12 \n\x05shape\x18\x04 \x01(\x0b\x32\x11.gerund.gem.Shape\x12\x15\n\x08\x63onstant\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_constant\"2\n\x05Shape\x12)\n\ndimensions\x18\x01 \x03(\x0b\x32\x15.gerund.gem.Dimension\"3\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x04H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"F\n\x05Input\x12\r\n\x05value\x18\x01 \x01(\r\x12\x1b\n\x0e\x64\x65\x66\x61ult_tensor\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x11\n\x0f_default_tensor\"%\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r\"\xa8\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07op_type\x18\x02 \x01(\t\x12\x0e\n\x06\x64omain\x18\x03 \x01(\t\x12\r\n\x05opset\x18\x04 \x01(\r\x12\x0e\n\x06inputs\x18\x05 \x03(\x11\x12\x0f\n\x07outputs\x18\x06 \x03(\x11\x12)\n\nattributes\x18\x07 \x03(\x0b\x32\x15.gerund.gem.Attribute\x12\x16\n\x0e\x63ontrol_inputs\x18\x08 \x03(\r\"?\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x07setting\x18\x02 \x01(\x0b\x32\x13.gerund.gem.Setting\"\x90\x01\n\x07Setting\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x02 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x10\n\x06tensor\x18\x04 \x01(\rH\x00\x12\x0f\n\x05graph\x18\x05 \x01(\rH\x00\x12\'\n\x04list\x18\x06 \x01(\x0b\x32\x17.gerund.gem.SettingListH\x00\x42\x06\n\x04kind\"1\n\x0bSettingList\x12\"\n\x05items\x18\x01 \x03(\x0b\x32\x13.gerund.gem.Setting\"2\n\x08ShapeSet\x12&\n\x06inputs\x18\x01 \x03(\x0b\x32\x16.gerund.gem.InputShape\")\n\nInputShape\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gerund/format/generated/gem.proto\x12\ngerund.gem\"\xce\x01\n\x05Model\x12#\n\x07tensors\x18\x01 \x03(\x0b\x32\x12.gerund.gem.Tensor\x12!\n\x06graphs\x18\x02 \x03(\x0b\x32\x11.gerund.gem.Graph\x12\x11\n\toptimised\x18\x03 \x01(\r\x12\x0e\n\x06source\x18\x04 \x01(\r\x12\x14\n\x0coptimisation\x18\x05 \x01(\r\x12$\n\x06shapes\x18\x06 \x03(\x0b\x32\x14.gerund.gem.ShapeSet\x12\x1e\n\x04text\x18\x07 \x01(\x0b\x32\x10.gerund.gem.Text\"\xf3\x01\n\x04Text\x12\x11\n\ttokenizer\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12;\n\x0especial_tokens\x18\x03 \x03(\x0b\x32#.gerund.gem.Text.SpecialTokensEntry\x12\x13\n\x0bstop_tokens\x18\x04 \x03(\r\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\r\x12(\n\tembedding\x18\x06 \x01(\x0b\x32\x15.gerund.gem.Embedding\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"{\n\tEmbedding\x12\x0f\n\x07pooling\x18\x01 \x03(\t\x12\x11\n\tnormalize\x18\x02 \x01(\x08\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x11\n\tlowercase\x18\x04 \x01(\x08\x12\x0e\n\x06prefix\x18\x05 \x01(\t\x12\x13\n\x0bunsupported\x18\x06 \x03(\t\"G\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\r\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0f\n\x07strings\x18\x04 \x03(\t\"\xa1\x01\n\x05Graph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06values\x18\x02 \x03(\x0b\x32\x11.gerund.gem.Value\x12\x1f\n\x05nodes\x18\x03 \x03(\x0b\x32\x10.gerund.gem.Node\x12!\n\x06inputs\x18\x04 \x03(\x0b\x32\x11.gerund.gem.Input\x12#\n\x07outputs\x18\x05 \x03(\x0b\x32\x12.gerund.gem.Output\"{\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05\x64type\x18\x03 \x01(\r\x12 \n\x05shape\x18\x04 \x01(\x0b\x32\x11.gerund.gem.Shape\x12\x15\n\x08\x63onstant\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_constant\"2\n\x05Shape\x12)\n\ndimensions\x18\x01 \x03(\x0b\x32\x15.gerund.gem.Dimension\"3\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x04H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"F\n\x05Input\x12\r\n\x05value\x18\x01 \x01(\r\x12\x1b\n\x0e\x64\x65\x66\x61ult_tensor\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x11\n\x0f_default_tensor\"%\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r\"\xa8\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07op_type\x18\x02 \x01(\t\x12\x0e\n\x06\x64omain\x18\x03 \x01(\t\x12\r\n\x05opset\x18\x04 \x01(\r\x12\x0e\n\x06inputs\x18\x05 \x03(\x11\x12\x0f\n\x07outputs\x18\x06 \x03(\x11\x12)\n\nattributes\x18\x07 \x03(\x0b\x32\x15.gerund.gem.Attribute\x12\x16\n\x0e\x63ontrol_inputs\x18\x08 \x03(\r\"?\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x07setting\x18\x02 \x01(\x0b\x32\x13.gerund.gem.Setting\"\x90\x01\n\x07Setting\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x0e\n\x04real\x18\x02 \x01(\x01H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x10\n\x06tensor\x18\x04 \x01(\rH\x00\x12\x0f\n\x05graph\x18\x05 \x01(\rH\x00\x12\'\n\x04list\x18\x06 \x01(\x0b\x32\x17.gerund.gem.SettingListH\x00\x42\x06\n\x04kind\"1\n\x0bSettingList\x12\"\n\x05items\x18\x01 \x03(\x0b\x32\x13.gerund.gem.Setting\"2\n\x08ShapeSet\x12&\n\x06inputs\x18\x01 \x03(\x0b\x32\x16.gerund.gem.InputShape\")\n\nInputShape\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gerund.format.generated.gem_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_TEXT_SPECIALTOKENSENTRY']._loaded_options = None
+  _globals['_TEXT_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_MODEL']._serialized_start=50
-  _globals['_MODEL']._serialized_end=224
-  _globals['_TENSOR']._serialized_start=226
-  _globals['_TENSOR']._serialized_end=297
-  _globals['_GRAPH']._serialized_start=300
-  _globals['_GRAPH']._serialized_end=461
-  _globals['_VALUE']._serialized_start=463
-  _globals['_VALUE']._serialized_end=586
-  _globals['_SHAPE']._serialized_start=588
-  _globals['_SHAPE']._serialized_end=638
-  _globals['_DIMENSION']._serialized_start=640
-  _globals['_DIMENSION']._serialized_end=691
-  _globals['_INPUT']._serialized_start=693
-  _globals['_INPUT']._serialized_end=763
-  _globals['_OUTPUT']._serialized_start=765
-  _globals['_OUTPUT']._serialized_end=802
-  _globals['_NODE']._serialized_start=805
-  _globals['_NODE']._serialized_end=973
-  _globals['_ATTRIBUTE']._serialized_start=975
-  _globals['_ATTRIBUTE']._serialized_end=1038
-  _globals['_SETTING']._serialized_start=1041
-  _globals['_SETTING']._serialized_end=1185
-  _globals['_SETTINGLIST']._serialized_start=1187
-  _globals['_SETTINGLIST']._serialized_end=1236
-  _globals['_SHAPESET']._serialized_start=1238
-  _globals['_SHAPESET']._serialized_end=1288
-  _globals['_INPUTSHAPE']._serialized_start=1290
-  _globals['_INPUTSHAPE']._serialized_end=1331
+  _globals['_MODEL']._serialized_end=256
+  _globals['_TEXT']._serialized_start=259
+  _globals['_TEXT']._serialized_end=502
+  _globals['_TEXT_SPECIALTOKENSENTRY']._serialized_start=450
+  _globals['_TEXT_SPECIALTOKENSENTRY']._serialized_end=502
+  _globals['_EMBEDDING']._serialized_start=504
+  _globals['_EMBEDDING']._serialized_end=627
+  _globals['_TENSOR']._serialized_start=629
+  _globals['_TENSOR']._serialized_end=700
+  _globals['_GRAPH']._serialized_start=703
+  _globals['_GRAPH']._serialized_end=864
+  _globals['_VALUE']._serialized_start=866
+  _globals['_VALUE']._serialized_end=989
+  _globals['_SHAPE']._serialized_start=991
+  _globals['_SHAPE']._serialized_end=1041
+  _globals['_DIMENSION']._serialized_start=1043
+  _globals['_DIMENSION']._serialized_end=1094
+  _globals['_INPUT']._serialized_start=1096
+  _globals['_INPUT']._serialized_end=1166
+  _globals['_OUTPUT']._serialized_start=1168
+  _globals['_OUTPUT']._serialized_end=1205
+  _globals['_NODE']._serialized_start=1208
+  _globals['_NODE']._serialized_end=1376
+  _globals['_ATTRIBUTE']._serialized_start=1378
+  _globals['_ATTRIBUTE']._serialized_end=1441
+  _globals['_SETTING']._serialized_start=1444
+  _globals['_SETTING']._serialized_end=1588
+  _globals['_SETTINGLIST']._serialized_start=1590
+  _globals['_SETTINGLIST']._serialized_end=1639
+  _globals['_SHAPESET']._serialized_start=1641
+  _globals['_SHAPESET']._serialized_end=1691
+  _globals['_INPUTSHAPE']._serialized_start=1693
+  _globals['_INPUTSHAPE']._serialized_end=1734
 # @@protoc_insertion_point(module_scope)

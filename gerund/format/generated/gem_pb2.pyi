@@ -7,20 +7,61 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Model(_message.Message):
-    __slots__ = ("tensors", "graphs", "optimised", "source", "optimisation", "shapes")
+    __slots__ = ("tensors", "graphs", "optimised", "source", "optimisation", "shapes", "text")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
     OPTIMISED_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     OPTIMISATION_FIELD_NUMBER: _ClassVar[int]
     SHAPES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     graphs: _containers.RepeatedCompositeFieldContainer[Graph]
     optimised: int
     source: int
     optimisation: int
     shapes: _containers.RepeatedCompositeFieldContainer[ShapeSet]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., optimised: _Optional[int] = ..., source: _Optional[int] = ..., optimisation: _Optional[int] = ..., shapes: _Optional[_Iterable[_Union[ShapeSet, _Mapping]]] = ...) -> None: ...
+    text: Text
+    def __init__(self, tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graphs: _Optional[_Iterable[_Union[Graph, _Mapping]]] = ..., optimised: _Optional[int] = ..., source: _Optional[int] = ..., optimisation: _Optional[int] = ..., shapes: _Optional[_Iterable[_Union[ShapeSet, _Mapping]]] = ..., text: _Optional[_Union[Text, _Mapping]] = ...) -> None: ...
+
+class Text(_message.Message):
+    __slots__ = ("tokenizer", "chat_template", "special_tokens", "stop_tokens", "context", "embedding")
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    tokenizer: str
+    chat_template: str
+    special_tokens: _containers.ScalarMap[str, str]
+    stop_tokens: _containers.RepeatedScalarFieldContainer[int]
+    context: int
+    embedding: Embedding
+    def __init__(self, tokenizer: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., context: _Optional[int] = ..., embedding: _Optional[_Union[Embedding, _Mapping]] = ...) -> None: ...
+
+class Embedding(_message.Message):
+    __slots__ = ("pooling", "normalize", "max_tokens", "lowercase", "prefix", "unsupported")
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOWERCASE_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
+    pooling: _containers.RepeatedScalarFieldContainer[str]
+    normalize: bool
+    max_tokens: int
+    lowercase: bool
+    prefix: str
+    unsupported: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pooling: _Optional[_Iterable[str]] = ..., normalize: bool = ..., max_tokens: _Optional[int] = ..., lowercase: bool = ..., prefix: _Optional[str] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "sizes", "offset", "strings")
