@@ -37,10 +37,11 @@ class AsyncClient(BaseClient):
         progress: loading.Progress | None = None,
         optimisation: int = 1,
         shapes: Iterable[loading.Shapes] = (),
+        onnx_file: str | None = None,
         **options: Any,
     ) -> ModelInfo:
         operation = loading.load(
-            self._endpoint, path, name, progress, optimisation, shapes, options
+            self._endpoint, path, name, progress, optimisation, shapes, onnx_file, options
         )
         return await self._run(operation)
 

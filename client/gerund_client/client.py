@@ -38,15 +38,17 @@ class Client(BaseClient):
         progress: loading.Progress | None = None,
         optimisation: int = 1,
         shapes: Iterable[loading.Shapes] = (),
+        onnx_file: str | None = None,
         **options: Any,
     ) -> ModelInfo:
-        """Upload an `.onnx` or `.gem` file, and return when the model can serve.
+        """Upload a model, and return when it can serve.
 
-        A model of the same name serves until then, and stays if this fails. `options` are the
-        fields of `ModelOptions`.
+        `path` is an `.onnx` or `.gem` file, a model's folder or `hf:OWNER/NAME`. `onnx_file` picks
+        among a folder's ONNX files. A model of the same name serves until then, and stays if this
+        fails. `options` are the fields of `ModelOptions`.
         """
         operation = loading.load(
-            self._endpoint, path, name, progress, optimisation, shapes, options
+            self._endpoint, path, name, progress, optimisation, shapes, onnx_file, options
         )
         return self._run(operation)
 

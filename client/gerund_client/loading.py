@@ -16,8 +16,10 @@ from gerund.wire.messages import error_of
 from gerund.wire.models import ModelInfo, ModelOptions, check_name, name_from
 from gerund_client.content import Content, FileContent, PiecedContent
 from gerund_client.operations import Endpoint, Operation, Receive
+from gerund_client.sources import is_on_hub, locate, stem_of
 
-# (stage, done, total). The stages are "compile", "upload" (in bytes) and "start".
+# (stage, done, total). The stages are "fetch" (in bytes, of each file), "compile", "upload" (in
+# bytes) and "start".
 Progress: TypeAlias = Callable[[str, int, int], None]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -29,26 +31,29 @@ def load(
     progress: Progress | None,
     optimisation: int,
     shapes: Iterable[Shapes],
+    onnx_file: str | None,
     options: dict[str, Any],
 ) -> Operation[ModelInfo]:
     path, shapes = Path(source), list(shapes)
     report = progress or (lambda stage, done, total: None)
     request = {
         "op": "load",
-        "model": name_from(path.stem) if name is None else check_name(name),
+        "model": name_from(stem_of(source)) if name is None else check_name(name),
         "options": _checked(options).to_wire(),
     }
     with ExitStack() as stack:
         content: Content
-        if not (yield partial(_is_compiled, path)):
+        if is_on_hub(source) or not (yield partial(_is_compiled, path)):
             # Better to learn now than after compiling that there is no daemon.
             yield from endpoint.ask("list")
+            path, onnx_file = yield partial(locate, source, onnx_file, partial(report, "fetch"))
             report("compile", 0, 0)
-            content = yield partial(_compile, path, optimisation, shapes)
-        elif shapes or optimisation != 1:
+            content = yield partial(_compile, path, optimisation, shapes, onnx_file)
+        elif shapes or optimisation != 1 or onnx_file:
             raise GerundError(
                 Code.INVALID_ARGUMENT,
-                f"{path} is already compiled: optimisation and shapes apply to ONNX files",
+                f"{path} is already compiled: optimisation and shapes apply to ONNX files, "
+                "and onnx_file to folders",
             )
         else:
             content = FileContent(stack.enter_context(_open(path)))
@@ -106,7 +111,9 @@ def _is_compiled(path: Path) -> bool:
     return path.suffix == ".gem" or is_gem(path)
 
 
-def _compile(source: Path, optimisation: int, shapes: Sequence[Shapes]) -> Content:
+def _compile(
+    source: Path, optimisation: int, shapes: Sequence[Shapes], onnx_file: str | None
+) -> Content:
     from gerund_client.compiling import compiled
 
-    return PiecedContent(compiled(source, optimisation, shapes))
+    return PiecedContent(compiled(source, optimisation, shapes, onnx_file))

@@ -7,12 +7,15 @@ from pathlib import Path
 import onnx
 
 from gerund.compiler.built import adopt_graph
+from gerund.compiler.folders.layout import choose_onnx, list_files
+from gerund.compiler.folders.settings import ModelFolder
 from gerund.compiler.importer import import_model
 from gerund.compiler.onnx_file import external_locations, read_onnx
 from gerund.compiler.passes import PIPELINE
 from gerund.errors import Code, GerundError
 from gerund.format.gem import file_error
 from gerund.format.model import CompiledModel
+from gerund.format.text import TextSettings
 from gerund.format.validation import check_shape_set, check_tensors_in_and_out
 from gerund.graph import Graph
 from gerund.graph.pass_driver import PassReport, run_passes
@@ -32,14 +35,16 @@ def compile_model(
     progress: Callable[[str], None] | None = None,
     before_reading: Callable[[Path], None] | None = None,
     containers: bool = False,
+    onnx_file: str | None = None,
 ) -> CompiledModel:
     """Import, check and optimise a model. The source is not changed.
 
     `shapes` are sets of input shapes to plan at load. Without `reference`, operators that only
     `onnx.reference` can run are refused. `on_pass` sees the live graph after each pass, which
-    `dump_dir` gets as text. `progress` is told of each stage, and `before_reading` of each file
-    that the result depends on. With `containers`, inputs and outputs may be sequences and
-    optionals, which only `gerund.backend` passes in and out.
+    `dump_dir` gets as text. `progress` is told of each stage, and `before_reading` of each file,
+    and each folder's listing, that the result depends on. With `containers`, inputs and outputs
+    may be sequences and optionals, which only `gerund.backend` passes in and out. If the source is
+    a model's folder, `onnx_file` picks among its ONNX files.
     """
     if optimisation not in (0, 1):
         raise GerundError(Code.INVALID_ARGUMENT, f"optimisation is 0 or 1, not {optimisation!r}")
@@ -47,7 +52,14 @@ def compile_model(
         raise GerundError(Code.INVALID_ARGUMENT, f"cannot stop after {max_rewrites} rewrites")
     announce = progress or (lambda _: None)
     announce("Importing the model")
-    imported = _import(source, reference, before_reading or (lambda _: None))
+    note = before_reading or (lambda _: None)
+    text = None
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112
+        source, text = _open_folder(Path(source), onnx_file, note)
+    elif onnx_file is not None:
+        message = f"the ONNX file {onnx_file!r} can only be chosen from a folder"
+        raise GerundError(Code.INVALID_ARGUMENT, message)
+    imported = _import(source, reference, note)
     if not containers:
         check_tensors_in_and_out(imported)
     planned = [{name: tuple(map(int, sizes)) for name, sizes in s.items()} for s in shapes]
@@ -63,7 +75,7 @@ def compile_model(
             if on_pass:
                 on_pass(report, graph)
         infer_types(graph)
-    return CompiledModel(graph, imported, optimisation, planned)
+    return CompiledModel(graph, imported, optimisation, planned, text=text)
 
 
 def optimised(imported: Graph) -> Graph:
@@ -73,6 +85,14 @@ def optimised(imported: Graph) -> Graph:
         pass
     infer_types(graph)
     return graph
+
+
+def _open_folder(
+    folder: Path, wanted: str | None, before_reading: Callable[[Path], None]
+) -> tuple[Path, TextSettings | None]:
+    files = list_files(folder, before_reading)
+    chosen = choose_onnx(files, wanted, str(folder))
+    return folder / chosen, ModelFolder(folder, files, chosen, before_reading).text_settings()
 
 
 def _import(

@@ -117,7 +117,7 @@ def test_names_reach_the_terminal_as_plain_text(tmp_path):
         (["list", "--socket", "absent.sock"], 1, "unavailable", "absent.sock"),
         (["lst"], 2, "usage", "Did you mean 'list'?"),
         (["infer", "m", "--timeout", "nan"], 2, "usage", "finite"),
-        (["load"], 2, "usage", "FILE"),
+        (["load"], 2, "usage", "SOURCE"),
     ],
 )
 def test_a_failure_is_one_message(model, arguments, status, code, words):

@@ -107,3 +107,11 @@ guard_option = click.option(
 timeout_option = click.option(
     "--timeout", type=SECONDS, metavar="SECONDS", help="Give up on a request after this long."
 )
+
+
+onnx_option = click.option(
+    "--onnx",
+    "onnx_file",
+    metavar="FILE",
+    help="Which of a folder's ONNX files to take.  [default: model.onnx, or the only one]",
+)

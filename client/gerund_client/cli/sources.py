@@ -15,6 +15,7 @@ from gerund_client.cli.parameters import (
     cut_option,
     device_option,
     guard_option,
+    onnx_option,
     optimisation_option,
     tf32_option,
     threads_option,
@@ -23,6 +24,7 @@ from gerund_client.cli.text import bytes_text, duration_text
 
 _DEFAULTS = ModelOptions()
 _OPTIONS = (
+    onnx_option,
     device_option,
     cut_option,
     threads_option,
@@ -82,7 +84,9 @@ def load_source(
     with app.working(f"Loading {source}") as doing:
 
         def progress(stage: str, done: int, total: int) -> None:
-            if stage == "upload":
+            if stage == "fetch":
+                doing(fetching_text(source, done, total))
+            elif stage == "upload":
                 doing(f"Uploading {source}: {bytes_text(done)} of {bytes_text(total)}")
             else:
                 doing(f"Compiling {source}" if stage == "compile" else f"Starting {name or source}")
@@ -90,6 +94,10 @@ def load_source(
         model = client.load(source, name, progress=progress, **options)
     report_loaded(app, model, time.perf_counter() - started)
     return model
+
+
+def fetching_text(source: Path, done: int, total: int) -> str:
+    return f"Fetching {source}: {bytes_text(done)}" + f" of {bytes_text(total)}" * bool(total)
 
 
 def report_loaded(app: App, model: ModelInfo, seconds: float) -> None:

@@ -7,13 +7,16 @@ from pathlib import Path
 import click
 
 from gerund_client.cli.app import App, command
-from gerund_client.cli.parameters import FILE, Shapes, ShapesType, optimisation_option
+from gerund_client.cli.parameters import FILE, Shapes, ShapesType, onnx_option, optimisation_option
+from gerund_client.cli.sources import fetching_text
 from gerund_client.cli.text import bytes_text, counted, duration_text
+from gerund_client.sources import locate, stem_of
 
 
 @command
 @click.argument("model", type=FILE)
 @click.option("-o", "--output", type=FILE, help="The file to write.  [default: ./MODEL.gem]")
+@onnx_option
 @optimisation_option
 @click.option(
     "--shape",
@@ -36,15 +39,19 @@ def main(
     app: App,
     model: Path,
     output: Path | None,
+    onnx_file: str | None,
     optimisation: int,
     shapes: Sequence[Shapes],
     report: bool,
     dump_passes: Path | None,
     max_rewrites: int | None,
 ) -> None:
-    """Compile the ONNX file MODEL to a .gem file, which loads on any device."""
-    output = output or Path(f"{model.stem}.gem")
-    if output.exists() and output.samefile(model):
+    """Compile MODEL to a .gem file, which loads on any device.
+
+    MODEL is an ONNX file, a model's folder, or hf:OWNER/NAME.
+    """
+    output = output or Path(f"{stem_of(model)}.gem")
+    if output.exists() and model.exists() and output.samefile(model):
         raise click.UsageError(f"the output would overwrite {model}; name another with -o")
     started = time.perf_counter()
     with app.working(f"Compiling {model.name}") as doing:
@@ -52,8 +59,12 @@ def main(
         from gerund.format import write_gem
 
         passes: list[PassReport] = []
+        path, onnx_file = locate(
+            model, onnx_file, lambda *sizes: doing(fetching_text(model, *sizes))
+        )
         compiled = compile_model(
-            model,
+            path,
+            onnx_file=onnx_file,
             optimisation=optimisation,
             shapes=shapes,
             max_rewrites=max_rewrites,

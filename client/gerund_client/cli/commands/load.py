@@ -19,24 +19,25 @@ _STARTUP_SECONDS = 3
 
 
 @command
-@click.argument("file", type=FILE, required=False)
-@click.option("--name", metavar="NAME", help="The model's name.  [default: the file's]")
+@click.argument("file", metavar="[SOURCE]", type=FILE, required=False)
+@click.option("--name", metavar="NAME", help="The model's name.  [default: the source's]")
 @click.option(
     "--stored",
     metavar="NAME",
     shell_complete=complete_model,
-    help="In place of FILE: start a model that the daemon has, as it was stored.",
+    help="In place of SOURCE: start a model that the daemon has, as it was stored.",
 )
 @load_options
 def main(app: App, file: Path | None, name: str | None, stored: str | None, **options: Any) -> None:
-    """Load the .onnx or .gem FILE into the daemon, and return when it can serve.
+    """Load SOURCE into the daemon, and return when it can serve.
 
+    SOURCE is an .onnx or .gem file, a model's folder, or hf:OWNER/NAME from the Hugging Face Hub.
     Under the name of a loaded model, it replaces that model with no failed request.
     """
     if stored is not None:
         _refuse_other_parameters()
     elif file is None:
-        raise click.UsageError("name a FILE to load, or a model with --stored")
+        raise click.UsageError("name a SOURCE to load, or a model with --stored")
     with _when_up(app) as client:
         if file is not None:
             load_source(app, client, file, name, options)
@@ -68,4 +69,4 @@ def _refuse_other_parameters() -> None:
     ctx = click.get_current_context()
     given = click.core.ParameterSource.COMMANDLINE
     if any(ctx.get_parameter_source(key) is given for key in ctx.params if key != "stored"):
-        raise click.UsageError("--stored takes neither a FILE nor options: they are stored too")
+        raise click.UsageError("--stored takes neither a SOURCE nor options: they are stored too")

@@ -44,13 +44,14 @@ _DAEMON_FLAGS = ("http", "grpc", "config", "state_dir")
     "names",
     metavar="NAME",
     multiple=True,
-    help="A model's name; one for each SOURCE, in order.  [default: the file's]",
+    help="A model's name; one for each SOURCE, in order.  [default: the source's]",
 )
 @load_options
 def main(app: App, sources: Sequence[Path], names: Sequence[str], **options: Any) -> None:
     """Run a daemon in the foreground with each SOURCE loaded, until Ctrl-C or SIGTERM.
 
-    It reports itself ready once every model is. The options of `load` apply to them all.
+    A SOURCE is an .onnx or .gem file, a model's folder, or hf:OWNER/NAME. The daemon reports
+    itself ready once every model is. The options of `load` apply to them all.
     """
     if names and len(names) != len(sources):
         raise click.UsageError(f"give --name once for each of the {len(sources)} sources")

@@ -1,0 +1,1 @@
+"""Model folders, as onnxruntime-genai, optimum and sentence-transformers write them."""
