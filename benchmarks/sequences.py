@@ -31,7 +31,7 @@ def new_shapes(setting: Setting) -> Iterator[str]:
     comparison = _compare_when_new(setting, path, lambda engine, _: engine.call(_seconds, requests))
     yield f"MiniLM, {len(lengths)} lengths that never repeat: {comparison}."
     with served(setting.daemon, path, threads=setting.threads) as gerund:
-        low, extra, high = statistics.quantiles(gerund.call(_extra_seconds, 300), n=4)
+        low, extra, high = statistics.quantiles(gerund.call(_extra_seconds, 1000), n=4)
     yield (
         f"MiniLM takes {extra * 1e6:.0f} µs longer for a new length than for the same again "
         f"(quartiles {low * 1e6:.0f} and {high * 1e6:.0f} µs)."
