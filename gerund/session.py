@@ -50,9 +50,10 @@ class Session:
         threads: int | None = None,
         cut: str | None = None,
         tf32: bool = False,
+        strassen: bool = True,
     ) -> None:
         parse_devices(device)
-        self._options = LoadOptions(device, threads, cut=cut, tf32=tf32)
+        self._options = LoadOptions(device, threads, cut=cut, tf32=tf32, strassen=strassen)
         self._variables = Variables()
         self._graphs: dict[Hashable, _Entry] = {}
 

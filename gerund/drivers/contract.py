@@ -29,6 +29,8 @@ class DriverOptions:
     tf32: bool = False
     # Those of an earlier load, which the driver may use and add to.
     packings: list[Packing] | None = None
+    # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
+    strassen: bool = True
 
 
 class DeviceLost(GerundError):

@@ -1,12 +1,10 @@
 """Finds the key/value caches that attention can append to where they lie."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from gerund.graph import Graph, Node, Value
 from gerund.graph.dtypes import INT64
-from gerund.lower.forms import CachedAttention, Product
+from gerund.lower.forms import CachedAttention
 from gerund.lower.planned import READS_ONLY_SHAPE
 from gerund.ops import find_operator, infer_node
 
@@ -70,14 +68,6 @@ def _derive_shape(graph: Graph, concat: Node) -> None:
         graph.remove(reader)
         inputs = shape, graph.new_constant(reader.name, axes)
         graph.add(Node("Gather", reader.name, inputs, reader.outputs))
-
-
-def keep_sequences_apart(graph: Graph) -> None:
-    """In a decoder, one changed bit can pick another token, and rows may be strangers' tokens."""
-    if pasts_of(graph):
-        for node in graph.nodes():
-            if isinstance(node.form, Product):
-                node.form = replace(node.form, independent_rows=True)
 
 
 def pasts_of(graph: Graph) -> dict[Value, Value]:

@@ -18,7 +18,8 @@ class Product:
     epilogue: Expression
     transpose_a: bool = False
     transpose_b: bool = False
-    # Not even the last bit of a row's result may depend on the other rows.
+    # Not even the last bit of a row's result may depend on the other rows. Otherwise it may
+    # depend on those of the same matrix in the output's last two axes, which is one sequence.
     independent_rows: bool = False
 
 

@@ -1,7 +1,7 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
-from gerund.lower.caches import derive_cache_shapes, keep_sequences_apart
+from gerund.lower.caches import derive_cache_shapes
 from gerund.lower.constants import derive_constants
 from gerund.lower.fuse.attention import fuse_attention
 from gerund.lower.fuse.convolution import fuse_convolutions
@@ -13,6 +13,7 @@ from gerund.lower.fuse.products import fuse_products
 from gerund.lower.fusion import Fuser
 from gerund.lower.layout import lay_out
 from gerund.lower.masks import mark_masks
+from gerund.lower.sequences import keep_sequences_apart
 from gerund.lower.target import Target
 
 

@@ -27,6 +27,8 @@ class LoadOptions:
     memory_limit_name: str = "the memory limit"
     # What an earlier load of the same compiled model made, or an empty one to be filled.
     preparation: Preparation | None = field(default=None, repr=False)
+    # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
+    strassen: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,9 @@ class Device:
     def __init__(self, options: LoadOptions, group: Group) -> None:
         self.preparation = options.preparation or Preparation()
         packings = options.preparation.packings if options.preparation else None
-        settings = DriverOptions(options.threads, options.guard, group, options.tf32, packings)
+        settings = DriverOptions(
+            options.threads, options.guard, group, options.tf32, packings, options.strassen
+        )
         self.driver = open_driver(options.device, settings)
         self.guard = options.guard
         self.kernels: dict[Node, Kernel] = {}

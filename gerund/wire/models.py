@@ -49,6 +49,8 @@ class ModelOptions:
     cut: str | None = None
     # Whether `cuda` may round the factors of float32 products and convolutions to TF32.
     tf32: bool = False
+    # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
+    strassen: bool = True
 
     def __post_init__(self) -> None:
         for key in ("threads", "max_batch", "run_limit"):

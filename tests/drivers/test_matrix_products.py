@@ -134,7 +134,7 @@ def test_large_products_keep_each_row_accurate_beside_a_far_larger_one(lanes):
         a, b = normal(rows, depth), normal(depth, columns)
         assert strassen.suits(b)
         a *= (10.0 ** np.random.default_rng(0).uniform(-30, 30, (rows, 1))).astype(np.float32)
-        run = run_native(*product(a, b, True), lanes)
+        run = run_native(*product(a[None], b, True), lanes)
         assert row_errors(run.outputs[0], a.astype(np.float64) @ b).max() < 3e-6
         assert not run.tripped
 
@@ -142,20 +142,20 @@ def test_large_products_keep_each_row_accurate_beside_a_far_larger_one(lanes):
 def test_special_rows_of_a_large_product_stay_to_themselves():
     a, b = normal(50, 256), normal(256, 260)
     a[0], a[5, 3], a[8, 200], a[49, 7] = 0, np.nan, np.inf, -np.inf
-    run = run_native(*product(a, b, True))
+    run = run_native(*product(a[None], b, True))
     with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(run.outputs[0], a.astype(np.float64) @ b, atol=2e-4)
+        np.testing.assert_allclose(run.outputs[0][0], a.astype(np.float64) @ b, atol=2e-4)
     assert run.tripped
-    assert not run.outputs[0][0].any()
+    assert not run.outputs[0][0, 0].any()
 
 
 def test_uneven_or_sparse_weights_get_the_plain_product():
     a, b = normal(50, 256), normal(256, 256)
     identity = np.eye(256, dtype=np.float32)
-    np.testing.assert_array_equal(run_native(*product(a, identity, True)).outputs[0], a)
+    np.testing.assert_array_equal(run_native(*product(a[None], identity, True)).outputs[0][0], a)
     small_column = b * np.where(np.arange(256) == 3, np.float32(1e-6), 1)
-    found = run_native(*product(a, small_column, True)).outputs[0]
+    found = run_native(*product(a[None], small_column, True)).outputs[0][0]
     assert row_errors(found.T, (a.astype(np.float64) @ small_column).T).max() < 3e-6
     a[:, 3] *= 1e6
-    found = run_native(*product(a, small_column.T.copy(), True)).outputs[0]
+    found = run_native(*product(a[None], small_column.T.copy(), True)).outputs[0][0]
     assert row_errors(found, a.astype(np.float64) @ small_column.T).max() < 3e-6

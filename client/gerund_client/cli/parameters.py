@@ -95,6 +95,11 @@ cut_option = click.option(
 tf32_option = click.option(
     "--tf32", is_flag=True, help="On cuda, multiply float32 as TF32: faster, with 10 fraction bits."
 )
+strassen_option = click.option(
+    "--strassen/--no-strassen",
+    default=True,
+    help="Let a token's last bits depend on its neighbour, for speed.  [default: on]",
+)
 threads_option = click.option(
     "--threads",
     type=click.IntRange(min=1),

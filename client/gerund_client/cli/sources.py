@@ -17,6 +17,7 @@ from gerund_client.cli.parameters import (
     guard_option,
     onnx_option,
     optimisation_option,
+    strassen_option,
     tf32_option,
     threads_option,
 )
@@ -29,6 +30,7 @@ _OPTIONS = (
     cut_option,
     threads_option,
     tf32_option,
+    strassen_option,
     optimisation_option,
     click.option(
         "--shape",

@@ -182,6 +182,8 @@ def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
         guard=options.guard,
         cut=options.cut,
         tf32=options.tf32,
+        # A model may move or merge its axes so that no shape tells where a request ends.
+        strassen=options.strassen and options.max_batch == 1,
         memory_limit=limits["max_arena_bytes"],
         memory_limit_name="max_arena_bytes",
     )

@@ -78,10 +78,19 @@ class CpuLaunch:
 class Context:
     """What `prepare` works with."""
 
-    def __init__(self, jit: Jit, constants: PackedConstants, threads: int, guard: bool) -> None:
+    def __init__(
+        self,
+        jit: Jit,
+        constants: PackedConstants,
+        threads: int,
+        guard: bool,
+        *,
+        strassen: bool = True,
+    ) -> None:
         self.machine: Machine = jit.machine
         self.threads = threads
         self.guard = guard
+        self.strassen = strassen
         self._jit = jit
         self._constants = constants
 

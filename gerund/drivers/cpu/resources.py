@@ -16,7 +16,9 @@ class CpuResources:
     def __init__(self, machine: Machine, threads: int, options: DriverOptions) -> None:
         self.jit = Jit(machine)
         self.constants = PackedConstants(options.packings)
-        self.context = Context(self.jit, self.constants, threads, options.guard)
+        self.context = Context(
+            self.jit, self.constants, threads, options.guard, strassen=options.strassen
+        )
         # Held during a launch, so that nothing is freed under running code.
         self.lock = threading.RLock()
         self.closed = False

@@ -45,7 +45,7 @@ def _matches(fuser: Fuser, node: Node) -> Iterator[_Match]:
     if fuser.can_merge(node):
         regrouping = _regrouping(fuser, node.output)
         if regrouping:
-            for chain in filter(None, epilogues(fuser, regrouping.output)):
+            for chain in epilogues(fuser, regrouping.output):
                 yield _match(fuser, node, [regrouping], chain, absorb=True)
         for chain in epilogues(fuser, node.output):
             yield _match(fuser, node, [], chain, absorb=True)

@@ -18,6 +18,7 @@ from gerund_client.cli.parameters import (
     device_option,
     guard_option,
     optimisation_option,
+    strassen_option,
     tf32_option,
     threads_option,
 )
@@ -32,6 +33,7 @@ from gerund_client.cli.parameters import (
 @cut_option
 @threads_option
 @tf32_option
+@strassen_option
 @guard_option
 @optimisation_option
 def main(
@@ -44,6 +46,7 @@ def main(
     cut: str | None,
     threads: int | None,
     tf32: bool,
+    strassen: bool,
     guard: bool,
     optimisation: int,
 ) -> None:
@@ -57,7 +60,8 @@ def main(
 
         if device == "cpu":
             device = ",".join(f"cpu:{rank}" for rank in range(mpi_size()))
-        with load_model(compiled, LoadOptions(device, threads, guard, cut=cut, tf32=tf32)) as model:
+        options = LoadOptions(device, threads, guard, cut=cut, tf32=tf32, strassen=strassen)
+        with load_model(compiled, options) as model:
             if model.rank:
                 model.follow()
                 return

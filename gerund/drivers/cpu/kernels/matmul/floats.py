@@ -71,7 +71,7 @@ class MatMul:
         left, right = dtype_of(node, 0), dtype_of(node, 1)
         constants = [value.constant for value in node.inputs[1 :: self._inputs] if value]
         weights = [_as_right(w, form.transpose_b) for w in constants if w is not None]
-        may_mix_rows = bool(weights) and not form.independent_rows
+        may_mix_rows = context.strassen and bool(weights) and not form.independent_rows
         is_large = may_mix_rows and all(map(strassen.suits, weights))
         layout = (self._width, 2 if is_large else 1)
         self._weights = [
@@ -152,13 +152,16 @@ class MatMul:
         )
         count = math.prod(batch)
         problem = Problem(rows, columns, depth, panel_size, self._branches)
-        pays, thread_bytes = bool(self._strassen) and strassen.pays(self._context, problem), 0
+        pays, thread_bytes = False, 0
+        if self._strassen:
+            # One sequence decides, so that it gets the same bits alone and in a batch.
+            pays = strassen.pays(self._context, problem._replace(rows=output[-2]))
         if self._strassen and may_hold(pays):
-            blocks, areas, needed = strassen.plan_strassen(self._context, problem)
+            tiles, arguments, needed = strassen.plan_strassen(
+                self._context, problem, output[-2], source, branches
+            )
             thread_bytes = needed * pays
-            product = product_arguments(problem, blocks, source, branches, offsets)
-            arguments = strassen.StrassenArguments(product=product, areas=areas)
-            phases.append(self._strassen.phase(count * blocks.tiles(problem) * pays, arguments))
+            phases.append(self._strassen.phase(tiles * pays, arguments))
         if may_hold(is_plain := pays == 0):
             blocks = plan_blocks(self._context, count, problem)
             thread_bytes += blocks.sums_bytes(self._context) * is_plain

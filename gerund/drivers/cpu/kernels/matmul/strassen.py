@@ -5,30 +5,33 @@ Rows are scaled to a common magnitude first, and one that is not finite is left 
 disturbs its partner beyond rounding. Weights are packed as for any product.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import Arguments, Integer
+from gerund.drivers.cpu.arguments import Arguments, Integer, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, reduce, select
 from gerund.drivers.cpu.kernel import Context, thread_areas
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     CHUNK_BYTES,
     Block,
     Blocking,
+    Branch,
     MultiplyBlocks,
     Problem,
     ProductArguments,
     even_share,
+    product_arguments,
 )
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTile, panel_width
+from gerund.drivers.cpu.parts.row_operands import IndexMap
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, INT32
-from gerund.graph.traced import least, most
+from gerund.graph.traced import least, most, pick
 
 _FEWEST_ROWS = 48
 _MOST_ROWS = 96
@@ -97,12 +100,17 @@ def pays(context: Context, problem: Problem) -> bool:
     return (problem.rows >= _FEWEST_ROWS) & is_wide
 
 
-def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, StrassenAreas, int]:
-    """The blocking, the areas, and the scratch bytes of a thread."""
+def plan_strassen(
+    context: Context, problem: Problem, length: int, left: Ref, branches: Sequence[Branch]
+) -> tuple[int, StrassenArguments, int]:
+    """The tiles, arguments and scratch bytes of a thread, for sequences of `length` rows."""
+    # No pair of rows spans two sequences of even length. Others are each a matrix of their own.
+    rows = pick(length % 2 == 0, problem.rows, length)
+    count, problem = problem.rows // rows, problem._replace(rows=rows)
     width = panel_width(context.machine)
     block_rows = even_share(problem.rows, _MOST_ROWS, 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
-    wanted = -(-4 * context.threads // (row_blocks * problem.branches))
+    wanted = -(-4 * context.threads // (count * row_blocks * problem.branches))
     group = most(1, least(_GROUP_COLUMNS // 2 // width, pairs // wanted))
     chunk = even_share(problem.depth, CHUNK_BYTES // (2 * width), 2 * _RUN)
     blocking = Blocking(block_rows, row_blocks, 2 * group, -(-pairs // group), chunk)
@@ -115,7 +123,13 @@ def plan_strassen(context: Context, problem: Problem) -> tuple[Blocking, Strasse
         magnitudes=2 * height,
         scales=2 * height,
     )
-    return blocking, StrassenAreas(**starts), size
+    offsets = (
+        IndexMap(runs=[], outermost_stride=rows * problem.depth),
+        IndexMap(runs=[], outermost_stride=0),
+    )
+    product = product_arguments(problem, blocking, left, branches, offsets)
+    arguments = StrassenArguments(product=product, areas=StrassenAreas(**starts))
+    return count * blocking.tiles(problem), arguments, size
 
 
 class _Areas(NamedTuple):
