@@ -25,8 +25,9 @@ from gerund.runtime.description import describe_nodes, describe_stages
 from gerund.runtime.device import Device
 from gerund.runtime.empty_reductions import affected_names
 from gerund.runtime.fallback import Fallback
-from gerund.runtime.kv_caches import KvCaches
+from gerund.runtime.kv_caches import KvCaches, SharedCaches
 from gerund.runtime.probe import Probe, Run
+from gerund.runtime.repeats import Repeat, is_repeatable
 from gerund.runtime.runner import GraphRunner, Place
 from gerund.runtime.signature import (
     InputCheck,
@@ -60,6 +61,7 @@ class LoadedModel:
         self.outputs = output_specs(compiled.graph)
         self._lock = threading.Lock()
         self._closed = False
+        self._repeat: Repeat | None = None
         group = group or Group(*connect_threads(1))
         self.device = Device(self.options, group)
         self._assumptions = Assumptions(compiled)
@@ -110,6 +112,12 @@ class LoadedModel:
         variables, which that would leave half assigned.
         A key/value cache is not from `allocate`. With `caches` it may be a view of a larger buffer.
         """
+        seed = new_seed() if seed is None else seed
+        if isinstance(caches, SharedCaches) and outputs and not allocate:
+            with self._lock:
+                if self._repeat and self._repeat.take(inputs, outputs, caches):
+                    run = Run(seed, {}, probe, caches=caches)
+                    return self._result(self._repeat.run(outputs, run), run)
         if not self._is_as_assumed(inputs):
             with self._lock:
                 return self._serving(self._checked_shapes(inputs)).run(
@@ -129,7 +137,6 @@ class LoadedModel:
         places, by_value = {}, {}
         for name in named if outputs is None else outputs:
             places[name] = by_value[named[name]] = Place(name, allocate or _new_array)
-        seed = new_seed() if seed is None else seed
         variables = self.variables.arrays if variables is None else variables
         tripped = self.runner.bad_inputs(arrays)
         run = Run(seed, variables, probe, None if self._declared else checkpoint, tripped)
@@ -144,10 +151,17 @@ class LoadedModel:
                 }
             except MemoryError as error:
                 raise GerundError(Code.RESOURCE_EXHAUSTED, f"out of memory: {error}") from error
+            if isinstance(caches, SharedCaches) and outputs and is_repeatable(self.runner):
+                given = dict(zip(self.runner.graph.inputs, arrays, strict=True))
+                self._repeat = Repeat(self.runner, self.device, list(inputs), given, caches)
+        return self._result(results, run)
+
+    def _result(self, outputs: dict[str, Array], run: Run) -> RunResult:
+        tripped = run.tripped
         if run.empty_reductions:
             excused = affected_names(self.runner, run.empty_reductions)
             tripped = [name for name in tripped if name not in excused]
-        return RunResult(results, seed, list(dict.fromkeys(tripped)) if tripped else [])
+        return RunResult(outputs, run.seed, list(dict.fromkeys(tripped)) if tripped else [])
 
     def _is_as_assumed(self, inputs: Mapping[str, Array]) -> bool:
         if not self._assumptions:
@@ -256,7 +270,7 @@ class LoadedModel:
     def close(self) -> None:
         """Wait for the run in progress and free the device. Safe to call twice."""
         with self._lock:
-            self._closed = True
+            self._closed, self._repeat = True, None
             self._fallback.close()
             self.device.close()
 

@@ -22,6 +22,7 @@ from gerund.plan.layouts import physical_shape, to_logical, to_physical
 from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
+from gerund.runtime.cache import ReadyPlan
 from gerund.runtime.device import Device, computes
 from gerund.runtime.empty_reductions import reduced_nothing
 from gerund.runtime.kv_caches import KvCaches
@@ -46,7 +47,8 @@ class GraphRunner:
         self._schedule = list(
             zip(self.stages, _finished_values(self.graph, self.stages), strict=True)
         )
-        self._unseen = [
+        # The inputs in which no task would note a NaN or Inf.
+        self.unseen = [
             v
             for v in self.graph.inputs
             if device.guard and v.dtype in FLOAT_TYPES and _is_unseen(self.graph, v)
@@ -54,10 +56,10 @@ class GraphRunner:
 
     def bad_inputs(self, inputs: Sequence[Array]) -> list[str]:
         """Those that hold NaN or Inf which no task would note."""
-        if not self._unseen:
+        if not self.unseen:
             return []
         position = self.graph.inputs.index
-        return [v.name for v in self._unseen if is_alarming(inputs[position(v)], v)]
+        return [v.name for v in self.unseen if is_alarming(inputs[position(v)], v)]
 
     def family(self) -> list[GraphRunner]:
         """This runner and those of all nested subgraphs."""
@@ -108,16 +110,7 @@ class GraphRunner:
                 slots.append(places[value].make(buffer.dtype, buffer.shape))
             else:
                 slots.append(np.empty(physical_shape(buffer.shape, buffer.layout), buffer.dtype))
-        try:
-            if probe:
-                tripped = probe.launch(segment, ready, slots)
-            else:
-                tripped = ready.program.launch(slots, run.seed)
-        except TaskFault as fault:
-            raise RunFault(fault, plan.tasks[fault.position].name) from fault
-        if tripped:
-            run.tripped += (plan.tasks[position].name for position in tripped)
-            run.empty_reductions.update(reduced_nothing(plan, tripped))
+        launch(segment, ready, slots, run, probe)
         for value, buffer in zip(segment.outputs, ready.outputs, strict=True):
             dense = slots[buffer.slot] if buffer.data is None else buffer.data
             arrays[value] = to_logical(dense, buffer.shape, buffer.layout)
@@ -161,6 +154,23 @@ class GraphRunner:
             return run_control_flow(node, inputs, call)
         except OPERAND_ERRORS as error:
             raise GerundError(Code.INVALID_ARGUMENT, f"{node}: {error}") from error
+
+
+def launch(
+    segment: Segment, ready: ReadyPlan, slots: Sequence[Array], run: Run, probe: CallProbe | None
+) -> None:
+    """Run a plan, and note in `run` where the guard tripped."""
+    plan = ready.plan
+    try:
+        if probe:
+            tripped = probe.launch(segment, ready, slots)
+        else:
+            tripped = ready.program.launch(slots, run.seed)
+    except TaskFault as fault:
+        raise RunFault(fault, plan.tasks[fault.position].name) from fault
+    if tripped:
+        run.tripped += (plan.tasks[position].name for position in tripped)
+        run.empty_reductions.update(reduced_nothing(plan, tripped))
 
 
 @dataclass(slots=True)

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import cast
 
 import numpy as np
@@ -18,6 +20,12 @@ def address_of(array: Array) -> int:
     """numpy's C interface fixes this as an array's first field; `array.ctypes` is slow."""
     assert isinstance(array, np.ndarray)
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def addresses_of(arrays: Sequence[Array]) -> Iterator[int]:
+    """`address_of` each, with no Python call for any: a decoder has over a hundred slots."""
+    fields = map(object.__basicsize__.__add__, map(id, arrays))
+    return map(attrgetter("value"), map(ctypes.c_size_t.from_address, fields))
 
 
 def allocate(size: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import TaskFault
-from gerund.drivers.cpu.pages import address_of
+from gerund.drivers.cpu.pages import address_of, addresses_of
 from gerund.drivers.cpu.resources import CpuResources
 from gerund.drivers.cpu.table import CollectiveHandler, Rows, Table, handler_factory
 from gerund.drivers.handlers import distribute_tasks, release_tasks
@@ -51,7 +51,7 @@ class CpuProgram:
                 self._has_scratch = False
                 self._resources.pool.reserve_scratch(int(self._rows.thread_bytes))
                 self._has_scratch = True
-            bases = array("Q", [0, self._resources.arena_address, *map(address_of, slots)])
+            bases = array("Q", [0, self._resources.arena_address, *addresses_of(slots)])
             tripped: list[int] = []
             for position in self._on_host:
                 tripped += self._replay(start, position, bases, seconds)
