@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,8 +15,10 @@ from gerund.graph import Array, DType
 from gerund.graph.dtypes import INT64, dtype_named
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import RunResult, TensorSpec
+from gerund.runtime.caches_only import CachesOnly
 from gerund.runtime.kv_caches import KvCaches, SharedCaches, roomy
 from gerund.runtime.model import LoadedModel
+from gerund.runtime.probe import Probe
 from gerund.runtime.sharing import obstacle_to_sharing
 
 _CACHE_PREFIX = re.compile(r"past_key_values|present_key_values|past|present")
@@ -68,7 +72,7 @@ class SequenceCache:
 
 
 class StepResult(NamedTuple):
-    # For each sequence: [its new tokens, vocabulary].
+    # For each sequence: [its new tokens, vocabulary]. Empty if they were not wanted.
     logits: list[Array]
     # The tasks in which the overflow guard tripped, for any of the sequences.
     tripped: Sequence[str]
@@ -86,17 +90,27 @@ class Decoder:
         self._tensors = _find_caches(model)
         self.pasts = [tensor.past for tensor in self._tensors]
         self._dtypes = _token_inputs(model, self.pasts)
-        self.bytes_per_token = sum(math.prod(t.shape(1)) * t.dtype.itemsize for t in self._tensors)
+        self.bytes_per_token = cache_bytes_per_token(model)
         self.obstacle = obstacle_to_sharing(model, self.pasts, self._stand_in_inputs, context)
         self._shared: SharedCaches | None = None
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """How many logits a token gets."""
+        shape = next(spec.shape for spec in self._model.outputs if spec.name == "logits")
+        if shape and isinstance(shape[-1], int):
+            return shape[-1]
+        return int(self.step([(self.new_cache(), [0])]).logits[0].shape[-1])
 
     def new_cache(self) -> SequenceCache:
         return SequenceCache(self._tensors)
 
-    def copy_of(self, cache: SequenceCache) -> SequenceCache:
-        """For another sequence that begins with the same tokens."""
-        twin = self.new_cache()
-        twin._copy_from(cache, cache.length, self.capacity_for(cache.length))
+    def copy_of(
+        self, cache: SequenceCache, length: int | None = None, capacity: int | None = None
+    ) -> SequenceCache:
+        """For another sequence that begins with the same tokens, or with `length` of them."""
+        twin, length = self.new_cache(), cache.length if length is None else length
+        twin._copy_from(cache, length, capacity or self.capacity_for(length))
         return twin
 
     def capacity_for(self, length: int) -> int:
@@ -109,6 +123,7 @@ class Decoder:
         *,
         share: bool = True,
         run: RunModel | None = None,
+        logits: bool = True,
     ) -> StepResult:
         """Append tokens to each sequence. No cache's length moves unless the whole step succeeds.
 
@@ -116,20 +131,35 @@ class Decoder:
         pasts are empty, and masks are those of lone tokens. Its shapes do not follow the lengths,
         so it is the quicker even for one sequence. Without `share` each sequence gets an ordinary
         run of the model, all of which can be watched, and which its inputs replay.
+        Without `logits` the run may end at its last attention.
         """
         self._check(work)
         for cache, tokens in work:
             if (length := cache.length + len(tokens)) > cache.capacity:
                 cache.reserve(self.capacity_for(length))
-        run = run or self._run
+        run, outputs = run or self._run, ["logits"] * logits
         if share and work and not self.obstacle:
-            results = [self._run_together(work, run)]
+            results = [self._run_together(work, run, outputs)]
         else:
-            results = [self._run_alone(*work[i], run, range(i, i + 1)) for i in range(len(work))]
+            results = [self._run_alone(*one, run, outputs, place) for place, one in enumerate(work)]
         for cache, tokens in work:
             cache.length += len(tokens)
         tripped = dict.fromkeys(name for result in results for name in result.tripped)
         return StepResult([rows for result in results for rows in result.logits], list(tripped))
+
+    def run_model(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str],
+        caches: KvCaches,
+        *,
+        seed: int | None = None,
+        probe: Probe | None = None,
+    ) -> RunResult:
+        """What a step's `run` calls in the end."""
+        if not (outputs or probe):
+            probe = CachesOnly(self._model)
+        return self._model.run(inputs, outputs=outputs, caches=caches, seed=seed, probe=probe)
 
     def _check(self, work: Sequence[tuple[SequenceCache, Sequence[int]]]) -> None:
         if len({cache for cache, _ in work}) < len(work):
@@ -146,24 +176,29 @@ class Decoder:
     def _run(
         self, inputs: Mapping[str, Array], outputs: Sequence[str], caches: KvCaches, _: range
     ) -> RunResult:
-        return self._model.run(inputs, outputs=outputs, caches=caches)
+        return self.run_model(inputs, outputs, caches)
 
     def _run_alone(
-        self, cache: SequenceCache, tokens: Sequence[int], run: RunModel, places: range
+        self,
+        cache: SequenceCache,
+        tokens: Sequence[int],
+        run: RunModel,
+        outputs: list[str],
+        place: int,
     ) -> StepResult:
         start, stop = cache.length, cache.length + len(tokens)
         inputs = self._token_arrays(np.array([tokens]), np.arange(start, stop)[None], start)
         inputs.update(zip(self.pasts, [b.prefix(start) for b in cache.buffers], strict=True))
         caches = KvCaches(cache.buffers)
         presents = [tensor.present for tensor in self._tensors] if self.obstacle else []
-        result = run(inputs, ["logits", *presents], caches, places)
+        result = run(inputs, outputs + presents, caches, range(place, place + 1))
         for name, buffer in zip(presents, cache.buffers, strict=False):
             if caches.buffers.get(name) is not buffer:
                 buffer.elements[:, :, start:stop] = result.outputs[name][:, :, start:stop]
-        return StepResult([result.outputs["logits"][0]], result.tripped)
+        return StepResult([result.outputs[name][0] for name in outputs], result.tripped)
 
     def _run_together(
-        self, work: Sequence[tuple[SequenceCache, Sequence[int]]], run: RunModel
+        self, work: Sequence[tuple[SequenceCache, Sequence[int]]], run: RunModel, outputs: list[str]
     ) -> StepResult:
         counts = [len(tokens) for _, tokens in work]
         ids = np.array([token for _, tokens in work for token in tokens])
@@ -179,9 +214,9 @@ class Decoder:
             shared.sequences[:, number] = cache.addresses
         inputs = self._token_arrays(ids[:, None], shared.tokens[:, 1:], 0)
         inputs.update(zip(self.pasts, shared.pasts, strict=True))
-        result = run(inputs, ["logits"], shared, range(len(work)))
-        logits = np.split(result.outputs["logits"][:, 0], np.cumsum(counts[:-1]))
-        return StepResult(logits, result.tripped)
+        result = run(inputs, outputs, shared, range(len(work)))
+        spans = pairwise(accumulate(counts, initial=0)) if outputs else ()
+        return StepResult([result.outputs["logits"][a:b, 0] for a, b in spans], result.tripped)
 
     def _token_arrays(self, ids: Array, positions: Array, past: int) -> dict[str, Array]:
         mask = np.ones((len(ids), past + ids.shape[1]), self._dtypes.get("attention_mask"))
@@ -194,6 +229,11 @@ class Decoder:
         return self._token_arrays(np.zeros_like(positions), positions, past) | {
             t.past: np.broadcast_to(np.zeros((), t.dtype), t.shape(past)) for t in self._tensors
         }
+
+
+def cache_bytes_per_token(model: LoadedModel) -> int:
+    """Raises `unsupported` for a model without a decoder's caches."""
+    return sum(math.prod(t.shape(1)) * t.dtype.itemsize for t in _find_caches(model))
 
 
 def _find_caches(model: LoadedModel) -> list[_CacheTensor]:
