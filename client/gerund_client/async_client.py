@@ -5,16 +5,18 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import trio
 
 from gerund.wire.codec import Fields
+from gerund.wire.generation import Generated
 from gerund.wire.models import ModelInfo, Outputs
 from gerund.wire.reports import OverflowGroup, OverflowReport
 from gerund.wire.selection import Selection
 from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
+from gerund_client.generation import AsyncGenerationStream, generate, generation_call
 from gerund_client.subscription import AsyncSubscription
 from gerund_client.trio_runner import TrioRunner
 
@@ -64,6 +66,39 @@ class AsyncClient(BaseClient):
     ) -> Outputs:
         operation = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
         return await self._run(operation)
+
+    @overload
+    async def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: Literal[False] = False,
+        **options: Any,
+    ) -> Generated: ...
+
+    @overload
+    async def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: Literal[True],
+        **options: Any,
+    ) -> AsyncGenerationStream: ...
+
+    async def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Generated | AsyncGenerationStream:
+        call = generation_call(name, prompt=prompt, stream=stream, **options)
+        if stream:
+            return AsyncGenerationStream(self.socket_path, call, TrioRunner())
+        return await self._run(generate(self._endpoint, call))
 
     async def release(self, name: str, kept: str) -> None:
         await self._run(self._endpoint.ask("release", model=name, kept=kept))

@@ -5,15 +5,17 @@ from __future__ import annotations
 import builtins
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from gerund.wire.codec import Fields
+from gerund.wire.generation import Generated
 from gerund.wire.models import ModelInfo, Outputs
 from gerund.wire.reports import OverflowGroup, OverflowReport
 from gerund.wire.selection import Selection
 from gerund_client import loading, overflows
 from gerund_client.base import BaseClient
 from gerund_client.blocking import BlockingRunner
+from gerund_client.generation import GenerationStream, generate, generation_call
 from gerund_client.subscription import Subscription
 
 if TYPE_CHECKING:
@@ -78,6 +80,43 @@ class Client(BaseClient):
         """
         operation = self._inference.infer(name, inputs, outputs, timeout, request_id, keep, kept)
         return self._run(operation)
+
+    @overload
+    def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: Literal[False] = False,
+        **options: Any,
+    ) -> Generated: ...
+
+    @overload
+    def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: Literal[True],
+        **options: Any,
+    ) -> GenerationStream: ...
+
+    def generate(
+        self,
+        name: str,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Generated | GenerationStream:
+        """Continue a text or token ids, or answer `messages=`; see docs/generation.md.
+
+        `options` are the fields of `GenerationRequest`, `timeout` and `request_id`.
+        """
+        call = generation_call(name, prompt=prompt, stream=stream, **options)
+        if stream:
+            return GenerationStream(self.socket_path, call)
+        return self._run(generate(self._endpoint, call))
 
     def release(self, name: str, kept: str) -> None:
         """Free kept outputs that no call will use. Closing the client frees them all."""

@@ -11,11 +11,9 @@ from gerund.wire.codec import Buffer, Fields
 from gerund.wire.messages import check_keys
 from gerund.wire.models import Outputs
 from gerund.wire.tensors import SHARED_BYTES, Array, aligned, as_tensor, describe, pack, unpack
-from gerund_client.operations import Endpoint, Operation
+from gerund_client.operations import GRACE_SECONDS, Endpoint, Operation
 from gerund_client.shared_memory import BlockPool, SharedBlock
 
-# The daemon enforces the time-out; past this much more, it is the daemon that is stuck.
-_GRACE = 1.0
 _MAY_STILL_RUN = frozenset(
     {
         Code.DEADLINE_EXCEEDED,
@@ -52,7 +50,7 @@ class Inference:
             request["output_file"] = len(leases)
             leases.append(lease)
         files = [block.file for block, _ in leases] if leases else ()
-        wait = math.inf if timeout is None else timeout + _GRACE
+        wait = math.inf if timeout is None else timeout + GRACE_SECONDS
         try:
             frame = yield from self._endpoint.call(request, buffers, files, wait)
         except BaseException as error:

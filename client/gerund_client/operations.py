@@ -17,6 +17,9 @@ from gerund_client.connection import Connection
 
 T = TypeVar("T")
 
+# The daemon enforces a request's time-out; past this much more, it is the daemon that is stuck.
+GRACE_SECONDS = 1.0
+
 
 @dataclass(slots=True)
 class Receive:

@@ -46,7 +46,7 @@ def obstacle_to_sharing(
         return error.message
     if not all(model.can_batch(inputs_for(*counts)) for counts in ((0, 1), (2, 3))):
         return "the model has optional inputs, or gives one name to sizes that differ"
-    if graph.outputs["logits"] in _dependent_on_the_past(graph):
+    if graph.outputs["logits"] in dependent_on_the_past(graph):
         return "the logits depend on the past's length or on attention_mask outside attention"
     masks: dict[tuple[Value, ...], Node] = {}
     for node in graph.nodes():
@@ -64,7 +64,7 @@ def obstacle_to_sharing(
     return None
 
 
-def _dependent_on_the_past(graph: Graph) -> set[Value]:
+def dependent_on_the_past(graph: Graph) -> set[Value]:
     """The values that a shared run gets wrong. Attention does without its masks and lengths."""
     tokens = next(value for value in graph.inputs if value.name == "input_ids")
     free = {dim.factor for dim in tokens.shape or () if isinstance(dim, Symbol)}

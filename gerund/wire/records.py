@@ -56,6 +56,24 @@ class TaskTime(NamedTuple):
     end: float
 
 
+class Span(NamedTuple):
+    """The tokens of one generating sequence that a step takes."""
+
+    request_id: str
+    tokens: Sequence[int]
+    # The first one's place in the sequence.
+    position: int
+    # Which of the request's `n` sequences it is.
+    choice: int
+
+    def to_wire(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SPAN_FIELDS}
+
+
+# What a span adds to the envelope of its step's records.
+SPAN_FIELDS = ("tokens", "position", "choice")
+
+
 @dataclass(slots=True, eq=False)
 class Record:
     """`kind` is tensor, overflow, step_end or gap, and decides which fields mean anything."""
@@ -103,9 +121,16 @@ class Record:
     # False if a worker or the daemon was lost, and with it the count.
     exact: bool = True
 
+    # While generating: the ids of the tensor's rows, and the rest of the step's `Span`.
+    tokens: Sequence[int] = ()
+    position: int = 0
+    choice: int = 0
+
     def to_data(self) -> dict[str, Any]:
         """The fields that this kind of record has, without arrays, as data for strict JSON."""
         data = {name: getattr(self, name) for name in (*_ENVELOPE, *_FIELDS.get(self.kind, ()))}
+        if self.tokens:
+            data.update((name, getattr(self, name)) for name in SPAN_FIELDS)
         if self.stats:
             pairs = zip(_STATS, _stats_values(self.stats), strict=True)
             data["stats"] = {key: _spelled(value) for key, value in pairs if value is not None}
@@ -188,10 +213,11 @@ def unpack_records(
 ) -> list[Record]:
     """Takes the records' arrays from `payload`, or with None leaves them out."""
     shared = [envelope.get(name, default) for name, default in _ENVELOPE.items()]
+    span = {name: envelope[name] for name in SPAN_FIELDS if name in envelope}
 
     def decode(data: dict[str, Any]) -> Record:
         rest = {key: data.pop(key) for key in data.keys() - _KNOWN}
-        record = Record(data.pop("kind"), *shared, **data)
+        record = Record(data.pop("kind"), *shared, **data, **span)
         if "stats" in rest:
             record.stats = Stats(*rest["stats"][: len(_STATS)])
         if payload and "size" in rest:

@@ -10,6 +10,7 @@ import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields, Frame
+from gerund.wire.records import SPAN_FIELDS
 from gerund.wire.selection import Selection
 from gerund_daemon.dumps.reports import ReportStore
 from gerund_daemon.dumps.sink import Sink
@@ -23,6 +24,7 @@ from gerund_daemon.system.settings import over_limit
 _STATISTICS_QUEUE_BYTES = 16 << 20
 # All queues together hold this many times `dump_queue_bytes`.
 _FULL_QUEUES = 4
+_ENVELOPE = ("time", "request_ids", *SPAN_FIELDS)
 
 log = structlog.get_logger()
 
@@ -118,7 +120,7 @@ class DumpServer(Observer):
         if records:
             if subscriber.selection.lossless and not await self._wait_for(subscriber):
                 return
-            envelope = {"time": dump["time"], "request_ids": dump["request_ids"]}
+            envelope = {name: dump[name] for name in _ENVELOPE if name in dump}
             item = Item(
                 {"model": subscriber.model, "step": step, "records": records} | envelope, payload
             )

@@ -87,7 +87,7 @@ class Deployment:
             stored_info(self.record),
             state=self.state,
             worker_pid=self._worker.pid if self._worker else None,
-            queued=len(self.dispatcher.queue),
+            queued=self.dispatcher.queued,
             restarts=self._restarts,
             plan_cache=self.dispatcher.plan_cache,
             last_error=self._error.message if self._error else None,
@@ -103,7 +103,7 @@ class Deployment:
         try:
             if self.state == "failed":
                 raise self._failure()
-            if len(self.dispatcher.queue) >= depth:
+            if self.dispatcher.queued >= depth:
                 raise GerundError(
                     Code.OVERLOADED,
                     f"model {self.name!r} has a full queue (max_queue_depth is {depth}); try again",
@@ -248,7 +248,7 @@ class Deployment:
         for observer in self._site.observers:
             observer.worker_started(self)
         self._enter("ready", self._error)
-        self.dispatcher.attach(worker)
+        self.dispatcher.attach(worker, self._site.settings.limits.max_sequences)
         log.info("worker_ready", model=self.name, pid=worker.pid)
 
     def _lose_worker(self, error: GerundError) -> None:

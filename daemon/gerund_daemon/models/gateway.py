@@ -18,7 +18,7 @@ from gerund.wire.tensors import Array, pack, unpack
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.serving.answers import Answer
 from gerund_daemon.serving.budget import Claim
-from gerund_daemon.serving.jobs import Job, read_job
+from gerund_daemon.serving.jobs import Job, read_generation, read_job
 
 # Seconds that a stopping daemon waits for clients that read nothing of their last answers.
 _STALLED_READERS = 2.0
@@ -54,6 +54,24 @@ class Gateway:
     ) -> Iterator[Answer]:
         """Submit a request in the socket's form. Leaving the context cancels what is left of it."""
         job, answer = self._start(model, request, buffers, claim)
+        try:
+            yield answer
+        finally:
+            job.cancel()
+
+    @contextmanager
+    def generate(self, model: str, request: Fields, claim: Claim) -> Iterator[Answer]:
+        """As `stream`, for the fields of a `GenerationRequest`, `timeout` and `request_id`."""
+        answer = Answer(claim)
+        job = read_generation(
+            request,
+            session=self._shared_session,
+            default_id=self._new_request_id(),
+            claim=claim,
+            reply=answer.finish,
+        )
+        job.on_item = answer.add_item
+        self.submit(model, job)
         try:
             yield answer
         finally:
@@ -101,6 +119,9 @@ class Gateway:
         with trio.move_on_at(max(deadline, trio.current_time() + _STALLED_READERS)):
             await self.manager.budget.wait_empty(_STALLED_READERS)
 
+    def _new_request_id(self) -> str:
+        return f"{self._shared_session:x}-{next(self._requests)}"
+
     def _start(
         self, model: str, request: Fields, buffers: Sequence[Buffer], claim: Claim
     ) -> tuple[Job, Answer]:
@@ -110,7 +131,7 @@ class Gateway:
             buffers,
             (),
             session=self._shared_session,
-            default_id=f"{self._shared_session:x}-{next(self._requests)}",
+            default_id=self._new_request_id(),
             limits=self.manager.settings.limits,
             claim=claim,
             reply=answer.finish,

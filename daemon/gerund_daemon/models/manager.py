@@ -95,6 +95,10 @@ class ModelManager:
         """Those of each loaded model."""
         return {name: deployment.counters for name, deployment in sorted(self._serving.items())}
 
+    def generation_usage(self) -> dict[str, Fields]:
+        """The sequences and caches of each loaded model that has generated."""
+        return {name: d.dispatcher.generations.usage for name, d in self._serving.items()}
+
     async def inspect(
         self, name: str, *, plan: bool = False, shapes: Fields | None = None
     ) -> Fields:

@@ -60,6 +60,9 @@ class Counters:
         self.executions = defaultdict[int, Durations](Durations)
         # How many requests went to the worker together.
         self.batch_sizes = Histogram(_BATCH_SIZES)
+        # Of generation: "prompt" tokens, those of them that were "cached", and "generated" ones.
+        self.tokens = Counter[str]()
+        self.first_token_seconds = Histogram(_SECONDS)
         # Unix time at which the latest request ended, or 0.
         self.last_inference = 0.0
         self.overflows = 0
@@ -71,6 +74,8 @@ class Counters:
         self.succeeded.add(seconds)
         self.queue_seconds.add(result["queue_time"])
         self.compute_seconds.add(result["compute_time"])
+        if "first_token_time" in result:
+            self.first_token_seconds.add(result["first_token_time"])
         self.inferences += rows
         self.overflows += "tripped" in result
         self.last_inference = time.time()

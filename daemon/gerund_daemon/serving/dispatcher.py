@@ -1,6 +1,7 @@
 """Moves one model's jobs from the queue to its worker, and their answers back.
 
-The worker has one batch at a time, so a crash takes only the jobs that were running.
+The worker has one batch at a time, so a crash takes only the jobs that were running. Jobs that
+generate go beside those, through `Generations`.
 """
 
 import math
@@ -9,11 +10,12 @@ import structlog
 import trio
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Frame
+from gerund.wire.codec import Fields, Frame
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelOptions
 from gerund_daemon.serving.batching import JobQueue
 from gerund_daemon.serving.counters import Counters
+from gerund_daemon.serving.generations import Generations
 from gerund_daemon.serving.jobs import Job, Outcome
 from gerund_daemon.serving.process import Worker
 
@@ -25,6 +27,7 @@ class Dispatcher:
 
     def __init__(self, name: str, options: ModelOptions) -> None:
         self.queue = JobQueue(options)
+        self.generations = Generations(self._pass_item, self._finish)
         self.counters = Counters()
         # The tokens of the outputs that the worker keeps, each with its session.
         self.kept: dict[str, int] = {}
@@ -41,8 +44,13 @@ class Dispatcher:
         self._alarm_at = math.inf
         self._idle_waiters = trio.lowlevel.ParkingLot()
 
-    def attach(self, worker: Worker) -> None:
+    @property
+    def queued(self) -> int:
+        return len(self.queue) + len(self.generations.waiting)
+
+    def attach(self, worker: Worker, max_sequences: int) -> None:
         self._worker = worker
+        self.generations.attach(worker, max_sequences)
         self._dispatch(trio.current_time())
 
     def detach(self, error: GerundError) -> None:
@@ -50,6 +58,7 @@ class Dispatcher:
         self._worker = None
         self._rest_of_run = 0
         self.kept.clear()
+        self.generations.detach(error)
         running, self._running = self._running, []
         for job in running:
             self._finish(job, error)
@@ -61,6 +70,8 @@ class Dispatcher:
         job.abort = self._abort
         if job.timeout == 0:
             self._expire(job)
+        elif job.generates:
+            self.generations.add(job)
         elif self._batches or self._running or self.queue or not self._start([job], now):
             self.queue.add(job)
             self._dispatch(now)
@@ -72,17 +83,21 @@ class Dispatcher:
         self._finish(job, error)
 
     def hand_over(self, successor: "Dispatcher") -> None:
-        for job in list(self.queue):
+        for job in [*self.queue, *self.generations.waiting]:
             self.queue.discard(job)
+            self.generations.discard(job)
             successor.add(job)
         self._dispatch(trio.current_time())
 
     def fail_waiting(self, error: GerundError) -> None:
-        for job in list(self.queue):
+        for job in [*self.queue, *self.generations.waiting]:
             self._abort(job, error)
 
     def answered(self, frame: Frame) -> None:
         """The worker sent an item or the answer of the job whose turn it is."""
+        if step := frame.header.get("generated"):
+            self._generated(step)
+            return
         if "item" in frame.header:
             self._pass_item(self._running[0], frame)
             return
@@ -132,7 +147,7 @@ class Dispatcher:
                 return
 
     async def wait_idle(self) -> None:
-        while self._running or self.queue:
+        while self._running or self.queue or self.generations:
             await self._idle_waiters.park()
 
     async def keep_time(self) -> None:
@@ -141,12 +156,19 @@ class Dispatcher:
                 await trio.sleep_forever()
             self._alarm, self._alarm_at = trio.CancelScope(), math.inf
             now = trio.current_time()
-            for job in [*self._running, *self.queue]:
+            for job in [*self._running, *self.queue, *self.generations]:
                 if job.reply and job.deadline <= now:
                     self._expire(job)
                 elif job.reply:
                     self._wake_by(job.deadline)
             self._dispatch(now)
+
+    def _generated(self, step: Fields) -> None:
+        self.plan_cache = step.get("plan_cache", self.plan_cache)
+        self.counters.tokens.update(step.get("tokens"))
+        self.generations.stepped(step)
+        if step["answers"] and not self.generations:
+            self._idle_waiters.unpark_all()
 
     def _wake_by(self, time: float) -> None:
         # Never moved later: an early alarm is cheaper than a timer change per request.
@@ -191,7 +213,9 @@ class Dispatcher:
     def _abort(self, job: Job, error: GerundError) -> None:
         self.queue.discard(job)
         self._finish(job, error)
-        if job.started and self._worker and not any(other.reply for other in self._running):
+        if job.generates:
+            self.generations.discard(job)
+        elif job.started and self._worker and not any(other.reply for other in self._running):
             # A Loop that never ends would hold the model until its run limit.
             self._worker.abandon()
         if not self.queue:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TypeAlias
 
+import msgpack
+
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields, Frame
+from gerund.wire.generation import GenerationRequest
 from gerund.wire.link import OpenFile
 from gerund.wire.messages import optional, optional_list, required
 from gerund_daemon.serving.budget import Claim
@@ -55,6 +58,10 @@ class Job:
     def deadline(self) -> float:
         return self.arrived + self.timeout
 
+    @property
+    def generates(self) -> bool:
+        return bool(self.fields["op"] == "generate")
+
     def cancel(self) -> None:
         if self.abort:
             self.abort(self, GerundError(Code.CANCELLED, "the request was cancelled"))
@@ -100,6 +107,22 @@ def read_job(
     if not _OPTIONAL.keys().isdisjoint(request):
         fields.update(_optional_fields(request))
     return Job(fields, buffers, files, size, claim, fields.get("timeout", math.inf), reply)
+
+
+def read_generation(
+    request: Fields,
+    *,
+    session: int,
+    default_id: str,
+    claim: Claim,
+    reply: Callable[[Outcome], None],
+) -> Job:
+    """Check a `generate` request as far as that takes no model."""
+    wanted = GenerationRequest.from_wire(request).to_wire()
+    fields: Fields = {"op": "generate", "session": session, "request_id": default_id}
+    fields |= _optional_fields({key: request.get(key) for key in ("timeout", "request_id")})
+    size = len(msgpack.packb(wanted))
+    return Job(fields | wanted, (), (), size, claim, fields.get("timeout", math.inf), reply)
 
 
 def _optional_fields(request: Fields) -> Fields:

@@ -37,6 +37,12 @@ class Worker:
             self._channel.send(fields, job.buffers, job.files)
         return not self._channel.broken
 
+    def generate(self, request: Fields, now: float) -> bool:
+        """As `run`. The run limit then applies to each step, which the worker reports."""
+        self._owe(1, now)
+        self._channel.send(request)
+        return not self._channel.broken
+
     def abandon(self) -> None:
         """The batch's jobs have all ended, and given up their claims."""
         self._channel.count_unsent(True)
@@ -76,7 +82,8 @@ class Worker:
                 if "item" in frame.header:
                     answered(frame)
                     continue
-                self._owed -= 1
+                step = frame.header.get("generated")
+                self._owed -= len(step["answers"]) if step else 1
                 if self._owed:
                     self._busy_since = trio.current_time()
                 question = frame.header.get("id")

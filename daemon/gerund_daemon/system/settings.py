@@ -46,6 +46,8 @@ class Limits:
     max_model_bytes: int = 64 << 30
     max_arena_bytes: int = _MEMORY
     max_kept_bytes: int = 4 << 30
+    max_cache_bytes: int = 4 << 30
+    max_sequences: int = 64
     max_threads: int = 256
     max_held_bytes: int = 4 << 30
     dump_queue_bytes: int = 256 << 20

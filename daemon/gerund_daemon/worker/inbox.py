@@ -20,6 +20,7 @@ class Inbox:
         self._poller = select.poll()
         self._poller.register(link.socket, select.POLLIN)
         self._next_look = 0.0
+        self.taken = 0
 
     def __iter__(self) -> Self:
         return self
@@ -29,6 +30,7 @@ class Inbox:
             # Blocked in `recv`, we would also be woken each time that the daemon reads a reply.
             self._poller.poll()
             self._frames += self._link.receive()
+        self.taken += 1
         return self._frames.popleft()
 
     def wait(self, deadline: float) -> bool:
@@ -38,12 +40,16 @@ class Inbox:
                 self._frames += self._link.receive()
         return left > 0
 
+    def count_arrived(self) -> int:
+        """How many frames can be taken without waiting."""
+        if self._poller.poll(0):
+            self._frames += self._link.receive()
+        return len(self._frames)
+
     def check_wanted(self) -> None:
         """Raise if nobody waits for the run. An `abandon` never overtakes the next request."""
         if (now := time.monotonic()) < self._next_look:
             return
         self._next_look = now + _LOOK_EVERY
-        if self._poller.poll(0):
-            self._frames += self._link.receive()
-        if any(frame.header["op"] == "abandon" for frame in self._frames):
+        if self.count_arrived() and any(frame.header["op"] == "abandon" for frame in self._frames):
             raise GerundError(Code.CANCELLED, "nobody waits for this run any more")

@@ -1,4 +1,4 @@
-"""The worker's conversation with the daemon: one `load`, then runs and questions in turn."""
+"""The worker's conversation with the daemon: one `load`, then runs, questions and steps in turn."""
 
 import errno
 import gc
@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -27,6 +28,8 @@ from gerund.wire.models import ModelOptions
 from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
+from gerund_daemon.worker.generation.generator import Generator
+from gerund_daemon.worker.generation.language import BareTokens
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference
 from gerund_daemon.worker.warm_up import warm_up
@@ -99,6 +102,11 @@ class _Worker:
         warm_up(model, compiled)
         self._debugger = Debugger(model, compiled, options, self._emit, inbox.check_wanted)
         self._inference = Inference(model, self._debugger, limits)
+        self._make_generator = partial(
+            Generator, model, BareTokens(), self._debugger, self._inference.reclaimer, limits
+        )
+        # Made for the first request, since most models never get one.
+        self._generator: Generator | None = None
         self.signature = {
             "checksum": compiled.checksum,
             "inputs": [asdict(spec) for spec in model.inputs],
@@ -110,13 +118,26 @@ class _Worker:
     def serve(self, frames: Inbox) -> None:
         reclaimer = self._inference.reclaimer
         while True:
-            if reclaimer.deadline == math.inf or frames.wait(reclaimer.deadline):
+            next_step = self._generator.next_step if self._generator else math.inf
+            due = min(reclaimer.deadline, next_step)
+            if due == math.inf or frames.wait(due):
                 self._serve_next(frames)
-            else:
-                reclaimer.review(time.monotonic())
+                continue
+            # Only those that are here now, so that a flood of them cannot keep a step waiting.
+            last = frames.taken + frames.count_arrived()
+            while frames.taken < last:
+                self._serve_next(frames)
+            if reclaimer.deadline <= (now := time.monotonic()):
+                reclaimer.review(now)
+            if self._generator and next_step <= now:
+                self._generator.step()
+                self._report(self._generator.report())
 
     def _serve_next(self, frames: Iterator[Frame]) -> None:
         batch = [next(frames)]
+        if batch[0].header["op"] == "generate":
+            self._generate(batch[0].header)
+            return
         if batch[0].header["op"] != "infer":
             self._answer(batch[0].header)
             return
@@ -124,6 +145,22 @@ class _Worker:
             batch.append(next(frames))
         for header, buffers in self._inference.answers(batch):
             self._link.send(header, buffers)
+        self._send_records()
+
+    def _generate(self, request: Fields) -> None:
+        try:
+            self._generator = self._generator or self._make_generator()
+            self._generator.add(request)
+        except Exception as error:
+            log_or_exit(error)
+            self._report({"answers": [(request["job"], failure(None, as_gerund_error(error)))]})
+
+    def _report(self, report: Fields | None) -> None:
+        if report:
+            self._link.send({"generated": report})
+        self._send_records()
+
+    def _send_records(self) -> None:
         try:
             self._debugger.after_replies()
         except Exception as error:
@@ -146,12 +183,18 @@ class _Worker:
     def _control(self, op: str, fields: Fields) -> Fields:
         if op in ("ping", "abandon"):
             return {}
+        if op == "cancel":
+            if self._generator:
+                self._generator.cancel(fields["job"])
+            return {}
         if op == "release":
             self._inference.release(fields["session"], fields.get("kept"))
             return {}
         if op != "describe":
             return self._debugger.control(op, fields)
         described = {"runtime": self._model.describe(), "kept_bytes": self._inference.kept_bytes}
+        if self._generator:
+            described["generation"] = self._generator.describe()
         if fields["plan"]:
             shapes = fields["shapes"] and {k: tuple(v) for k, v in fields["shapes"].items()}
             described["plan"] = self._model.describe_plan(shapes)

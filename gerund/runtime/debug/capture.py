@@ -57,6 +57,14 @@ class Recorder:
         self.open.append(capture)
         return capture
 
+    def take_part_of(self, whole: Capture, arrays: Mapping[Value, Array]) -> None:
+        """Record a call that another recorder has captured, as if it had had these tensors."""
+        assert whole.scope
+        part = self.enter(whole.scope.runner.graph, arrays, whole.run)
+        part.is_whole, part.plans, part._places = whole.is_whole, whole.plans, whole._places
+        self.times = whole._recorder.times
+        part.leave()
+
 
 class Capture:
     """What was captured from one call of one graph, by lowered value."""

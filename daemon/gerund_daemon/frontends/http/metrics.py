@@ -30,6 +30,12 @@ _HISTOGRAMS = (
     ("queue_seconds", "queue_seconds", "Time that a request waited."),
     ("compute_seconds", "compute_seconds", "Time that a request ran."),
     ("batch_size", "batch_sizes", "Requests that ran as one."),
+    ("first_token_seconds", "first_token_seconds", "Time to a generation's first token."),
+)
+_TOKENS = (
+    ("prompt", "Tokens in the prompts of generations."),
+    ("cached", "Prompt tokens that were found in a cache."),
+    ("generated", "Tokens that were generated."),
 )
 _STATE = (
     (GaugeMetricFamily, "model_ready", "ready", "1 if the model can serve."),
@@ -37,6 +43,10 @@ _STATE = (
     (GaugeMetricFamily, "plan_cache_plans", "plans", "Plans in the cache."),
     (CounterMetricFamily, "plan_cache_hits", "hits", "Runs that found their plan."),
     (CounterMetricFamily, "plan_cache_misses", "misses", "Plans that were made."),
+    (GaugeMetricFamily, "running_sequences", "running", "Sequences that take part in steps."),
+    (GaugeMetricFamily, "waiting_sequences", "waiting", "Sequences that wait for a cache."),
+    (GaugeMetricFamily, "cache_bytes", "cache_bytes", "Key/value caches of running sequences."),
+    (GaugeMetricFamily, "idle_cache_bytes", "idle_cache_bytes", "Caches kept for later prompts."),
 )
 
 
@@ -62,6 +72,8 @@ class Metrics:
             for model in self._manager.list()
             if model.state != "stored"
         }
+        for model_name, usage in self._manager.generation_usage().items():
+            rows[model_name] |= usage
         for kind, name, key, text in _STATE:
             family = kind(f"gerund_{name}", text, labels=["model"])
             for model_name, row in rows.items():
@@ -95,6 +107,11 @@ def _counted(models: Mapping[str, Counters]) -> Iterator[Metric]:
         for model, counters in models.items():
             totals.add_metric([model], getattr(counters, attribute))
         yield totals
+    for kind, text in _TOKENS:
+        tokens = CounterMetricFamily(f"gerund_{kind}_tokens", text, labels=["model"])
+        for model, counters in models.items():
+            tokens.add_metric([model], counters.tokens[kind])
+        yield tokens
     for name, attribute, text in _HISTOGRAMS:
         family = HistogramMetricFamily(f"gerund_{name}", text, labels=["model"])
         for model, counters in models.items():

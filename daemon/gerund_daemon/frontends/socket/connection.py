@@ -14,7 +14,7 @@ from gerund.wire.messages import PROTOCOL, check_protocol, failure, required
 from gerund_daemon.frontends.socket.calls import Call, Operation
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.serving.channel import Channel
-from gerund_daemon.serving.jobs import Job, Outcome, read_job
+from gerund_daemon.serving.jobs import Job, Outcome, read_generation, read_job
 from gerund_daemon.system.access import Peer
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import over_limit
@@ -130,10 +130,10 @@ class Connection:
         settings = self._manager.settings
         if frame.refusal:
             raise GerundError(frame.refusal.code, frame.refusal.message)
-        if op == "infer":
+        if op in ("infer", "generate"):
             settings.access.check(self._peer, op, admin=False)
             self._check_room(settings.limits.max_calls_per_connection)
-            self._infer(call_id, frame)
+            self._submit(call_id, op, frame)
         elif operation := self._operations.get(op):
             settings.access.check(self._peer, op, admin=operation.admin)
             # Twice the room, so that inference cannot crowd out `status` and `unload`.
@@ -153,19 +153,26 @@ class Connection:
                 Code.OVERLOADED, "this connection is at max_calls_per_connection; try again"
             )
 
-    def _infer(self, call_id: int, frame: Frame) -> None:
+    def _submit(self, call_id: int, op: str, frame: Frame) -> None:
         name = required(frame.header, "model", str)
         self._requests += 1
-        job = read_job(
-            frame.header,
-            (frame.payload,),
-            frame.files,
-            session=self._session,
-            default_id=f"{self._session:x}-{self._requests}",
-            limits=self._manager.settings.limits,
-            claim=self._gateway.claim(),
-            reply=partial(self._reply, call_id),
-        )
+        default_id, claim = f"{self._session:x}-{self._requests}", self._gateway.claim()
+        reply = partial(self._reply, call_id)
+        if op == "generate":
+            job = read_generation(
+                frame.header, session=self._session, default_id=default_id, claim=claim, reply=reply
+            )
+        else:
+            job = read_job(
+                frame.header,
+                (frame.payload,),
+                frame.files,
+                session=self._session,
+                default_id=default_id,
+                limits=self._manager.settings.limits,
+                claim=claim,
+                reply=reply,
+            )
         job.on_item = partial(self._send_item, call_id)
         if frame.files or "keep" in job.fields:
             self._workers_hold_state = True

@@ -11,12 +11,15 @@ from gerund.graph import Array
 from gerund.graph.dtypes import STRING
 from gerund.runtime.api import Allocate, RunResult
 from gerund.runtime.debug.diagnosis import Incident
+from gerund.runtime.debug.token_rows import TokenRows
 from gerund.runtime.debug.watchlist import Watchlist
+from gerund.runtime.decoding import Decoder
 from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import LoadedModel, new_seed
 from gerund.runtime.probe import RunFault
 from gerund.wire.codec import Fields
 from gerund.wire.models import ModelOptions
+from gerund_daemon.worker.debug.decoder_runs import DecoderRuns
 from gerund_daemon.worker.debug.dump_steps import Step
 from gerund_daemon.worker.debug.subscribers import Subscribers
 from gerund_daemon.worker.debug.triage import Emit, Triage, Verdict
@@ -34,7 +37,7 @@ class Debugger:
         self._model = model
         self._checkpoint = checkpoint
         self._reject_non_finite = options.reject_non_finite
-        watchlist = Watchlist(model)
+        self._watchlist = watchlist = Watchlist(model)
         self._subscribers = Subscribers(watchlist, emit)
         self._triage = Triage(watchlist, options, emit)
         self._unsent: list[Step] = []
@@ -84,9 +87,14 @@ class Debugger:
                     step.verdicts = verdicts
         return _outcome(result, failure, verdicts)
 
+    def decoder_runs(self, decoder: Decoder) -> DecoderRuns:
+        rows = TokenRows(self._watchlist)
+        return DecoderRuns(decoder, rows, self._subscribers, self._triage, self._unsent)
+
     def after_replies(self) -> None:
         """The run's replies are on their way, so work done here delays only later requests."""
-        steps, self._unsent = self._unsent, []
+        steps = self._unsent.copy()
+        self._unsent.clear()
         for step in steps:
             step.finish()
 

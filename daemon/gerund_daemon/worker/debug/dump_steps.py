@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Buffer, Fields
-from gerund.wire.records import Record, pack_record
+from gerund.wire.records import Record, Span, pack_record
 from gerund.wire.selection import Selection
 from gerund_daemon.worker.debug.triage import Emit, Verdict
 
@@ -37,6 +37,7 @@ class Step:
         attendance: Mapping[str, Attendance],
         request_ids: Sequence[str],
         emit: Emit,
+        span: Span | None = None,
     ) -> None:
         self.verdicts: Sequence[Verdict] = ()
         self._watchlist, self._emit = watchlist, emit
@@ -45,6 +46,7 @@ class Step:
             "time": time.time(),
             "request_ids": list(request_ids),
             "steps": {key: a.step for key, a in attendance.items()},
+            **(span.to_wire() if span else {}),
         }
         self._watching = {key: a for key, a in self._due.items() if not a.selection.overflow}
         self._group = watchlist.group(key for key, a in self._watching.items() if not a.paused)

@@ -7,6 +7,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Fields
+from gerund.wire.records import Span
 from gerund.wire.selection import Selection, Steps
 from gerund_daemon.worker.debug.dump_steps import Attendance, Step
 from gerund_daemon.worker.debug.triage import Emit
@@ -20,9 +21,10 @@ class _Subscriber:
     # Its queue is full: its records are counted, and not made.
     paused: bool
 
-    def attendance(self) -> Attendance:
-        due = self.step % self.selection.every == 0 and (not self.steps or self.step in self.steps)
-        return Attendance(self.selection, self.step, due, self.paused)
+    def attendance(self, ahead: int = 0) -> Attendance:
+        step = self.step + ahead
+        due = step % self.selection.every == 0 and (not self.steps or step in self.steps)
+        return Attendance(self.selection, step, due, self.paused)
 
 
 class Subscribers:
@@ -48,14 +50,34 @@ class Subscribers:
         return {}
 
     def next_step(self, inputs: Mapping[str, Array], request_ids: Sequence[str]) -> Step | None:
+        if not self._get_ready(inputs):
+            return None
+        attendance = {key: s.attendance() for key, s in self._subscribers.items()}
+        return Step(self._watchlist, attendance, request_ids, self._emit)
+
+    def steps_of(
+        self, spans: Sequence[Span], inputs: Mapping[str, Array] | None = None
+    ) -> list[Step]:
+        """The next steps, if anybody subscribes. A shared run has no `inputs` of its own."""
+        steps = []
+        for ahead, span in enumerate(spans if self._get_ready(inputs or {}) else ()):
+            attendance = {key: s.attendance(ahead) for key, s in self._subscribers.items()}
+            steps.append(Step(self._watchlist, attendance, [span.request_id], self._emit, span))
+        return steps
+
+    def selections(self) -> list[Selection]:
+        """Of those that watch tensors."""
+        selections = (subscriber.selection for subscriber in self._subscribers.values())
+        return [s for s in selections if not (s.overflow or s.profile)]
+
+    def _get_ready(self, inputs: Mapping[str, Array]) -> bool:
+        """For a run on these inputs. False if nobody subscribes."""
         if self._stranded:
             self._emit({"stranded": self._stranded}, ())
             self._stranded = {}
-        if not self._subscribers:
-            return None
-        self._watchlist.turn_to(inputs)
-        attendance = {key: s.attendance() for key, s in self._subscribers.items()}
-        return Step(self._watchlist, attendance, request_ids, self._emit)
+        if self._subscribers:
+            self._watchlist.turn_to(inputs)
+        return bool(self._subscribers)
 
     def count(self, step: Step) -> None:
         """The step has run. One that was refused for its inputs never counts."""

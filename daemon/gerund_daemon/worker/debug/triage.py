@@ -19,7 +19,7 @@ from gerund.runtime.debug.origins import find_origins
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.models import ModelOptions
-from gerund.wire.records import INPUT, VARIABLE, Record
+from gerund.wire.records import INPUT, VARIABLE, Record, Span
 from gerund.wire.reports import pack_report
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 
@@ -117,7 +117,11 @@ class Triage:
         self._sorting = Allowance(_BURST_SECONDS)
 
     def judge(
-        self, incident: Incident, result: RunResult | None, request_ids: Sequence[str]
+        self,
+        incident: Incident,
+        result: RunResult | None,
+        request_ids: Sequence[str],
+        span: Span | None = None,
     ) -> list[Verdict]:
         """A verdict on the first thing that went wrong, and on each that did not follow from it.
 
@@ -128,6 +132,7 @@ class Triage:
         outputs, tripped = (result.outputs, tuple(result.tripped)) if result else ({}, ())
         look = None if source else (tripped, _look(incident.inputs, outputs))
         event: Fields = {"time": time.time(), "request_ids": list(request_ids)}
+        event |= span.to_wire() if span else {}
         key = source or (incident.task, incident.output, bool(incident.fault))
         verdicts = [self._judge(incident, key, look, event, ())]
         for task in self._origins(incident, tripped) if len(tripped) > 1 else ():
@@ -187,6 +192,8 @@ class Triage:
         # The replay gets a run limit of its own.
         self._emit({"between_runs": True}, ())
         record = self._diagnose(incident)
+        if tokens := event.get("tokens"):
+            record.message += f" (token {tokens[0]} at position {event['position']})"
         culprit = Culprit(record.op_name, record.op_type, bool(incident.fault))
         symptom.learn(look, culprit)
         if culprit.op_name not in counted:

@@ -1,0 +1,1 @@
+"""Text generation with continuous batching; see docs/generation.md."""

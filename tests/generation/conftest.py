@@ -1,0 +1,29 @@
+import pytest
+
+from tests.daemon.harness import Daemon
+from tests.generation.support import load, tiny_decoder
+
+
+@pytest.fixture(scope="session")
+def models():
+    return {
+        "grouped": tiny_decoder("grouped"),
+        "concat": tiny_decoder("concat"),
+        "turns": tiny_decoder("concat", position_ids=False),
+    }
+
+
+@pytest.fixture(scope="session")
+def daemon(models):
+    with Daemon("--http", "127.0.0.1:0") as daemon:
+        for name, model in models.items():
+            load(daemon, model, name)
+        yield daemon
+        daemon.stop()
+        assert "internal_error" not in daemon.log()
+
+
+@pytest.fixture
+def client(daemon):
+    with daemon.client() as client:
+        yield client
