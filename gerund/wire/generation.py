@@ -151,7 +151,8 @@ class Generated:
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
         known = {item.name: given[item.name] for item in fields(cls) if item.name in given}
-        return cls(**known | {"choices": [Choice.from_wire(c) for c in given["choices"]]})
+        known["choices"] = [Choice.from_wire(choice) for choice in given["choices"]]
+        return cls(**known)
 
 
 def _prompt(given: Any) -> str | Sequence[int]:

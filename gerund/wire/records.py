@@ -217,7 +217,7 @@ def unpack_records(
 
     def decode(data: dict[str, Any]) -> Record:
         rest = {key: data.pop(key) for key in data.keys() - _KNOWN}
-        record = Record(data.pop("kind"), *shared, **data, **span)
+        record = Record(data.pop("kind"), *shared, **(data | span if span else data))
         if "stats" in rest:
             record.stats = Stats(*rest["stats"][: len(_STATS)])
         if payload and "size" in rest:

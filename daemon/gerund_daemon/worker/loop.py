@@ -15,6 +15,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from gerund.errors import Code, GerundError
+from gerund.format.model import CompiledModel
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.description import slow_operators
 from gerund.runtime.load_cache import load_gem
@@ -29,7 +30,7 @@ from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 from gerund_daemon.worker.generation.generator import Generator
-from gerund_daemon.worker.generation.language import BareTokens
+from gerund_daemon.worker.generation.language import BareTokens, Language
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Inference
 from gerund_daemon.worker.warm_up import warm_up
@@ -102,8 +103,9 @@ class _Worker:
         warm_up(model, compiled)
         self._debugger = Debugger(model, compiled, options, self._emit, inbox.check_wanted)
         self._inference = Inference(model, self._debugger, limits)
+        language = _language_of(compiled)
         self._make_generator = partial(
-            Generator, model, BareTokens(), self._debugger, self._inference.reclaimer, limits
+            Generator, model, language, self._debugger, self._inference.reclaimer, limits
         )
         # Made for the first request, since most models never get one.
         self._generator: Generator | None = None
@@ -199,6 +201,15 @@ class _Worker:
             shapes = fields["shapes"] and {k: tuple(v) for k, v in fields["shapes"].items()}
             described["plan"] = self._model.describe_plan(shapes)
         return described
+
+
+def _language_of(compiled: CompiledModel) -> Language:
+    if not compiled.text:
+        return BareTokens()
+    # Imported here, so that other models' workers start without a tokenizer or Jinja.
+    from gerund_daemon.worker.text.language import ModelLanguage
+
+    return ModelLanguage(compiled.text)
 
 
 def _load(request: Fields) -> LoadedModel:

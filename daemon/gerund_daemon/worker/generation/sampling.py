@@ -69,7 +69,7 @@ def _nucleus(weights: Array, share: float) -> Array:
     candidates = np.flatnonzero(weights >= (1 - share) * total / (2 * len(weights)))
     heavy = weights[candidates]
     falling = np.sort(heavy)[::-1]
-    last = falling.cumsum(dtype=np.float64).searchsorted(share * total)
+    last = int(falling.cumsum(dtype=np.float64).searchsorted(share * total))
     return np.asarray(candidates[heavy >= falling[min(last, len(falling) - 1)]])
 
 
