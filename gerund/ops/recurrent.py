@@ -1,7 +1,6 @@
 """RNN, GRU and LSTM: one loop over time, and a cell for each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,26 +14,36 @@ from gerund.ops.core.rules import choice, expect_rank, expect_shape, typed
 from gerund.ops.products import matmul
 from gerund.ops.rearrangement import reverse_sequences
 
-_Activation = Callable[[Array], Array]
-
 _SHARED_ACTIVATIONS = (
     "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus",
 )  # fmt: skip
-# By lower-case name: the function, and the defaults of the parameters that it takes.
+# Each function, with the defaults of the parameters that it takes.
 _ACTIVATIONS: MappingProxyType[str, tuple[Callable[..., Any], Any]] = MappingProxyType(
     {
-        **{
-            n.lower(): (FLOAT_FUNCTIONS[n], PARAMETER_DEFAULTS.get(n, {}))
-            for n in _SHARED_ACTIVATIONS
-        },
-        "relu": (lambda x: np.maximum(x, 0), {}),
-        "affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
-        "scaledtanh": (
+        **{n: (FLOAT_FUNCTIONS[n], PARAMETER_DEFAULTS.get(n, {})) for n in _SHARED_ACTIVATIONS},
+        "Relu": (lambda x: np.maximum(x, 0), {}),
+        "Affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+        "ScaledTanh": (
             lambda x, alpha, beta: alpha * np.tanh(beta * x),
             {"alpha": 1.0, "beta": 1.0},
         ),
     }
 )
+# Models spell the names in any case.
+_SPELLINGS = MappingProxyType({name.lower(): name for name in _ACTIVATIONS})
+_DEFAULT_ACTIVATIONS = MappingProxyType(
+    {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
+)
+GATES = MappingProxyType({"RNN": 1, "GRU": 3, "LSTM": 4})
+
+
+class Activation(NamedTuple):
+    name: str
+    # "alpha" and "beta", as far as the function takes them.
+    parameters: Mapping[str, float]
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(_ACTIVATIONS[self.name][0](x, **self.parameters))
 
 
 class _Layer(NamedTuple):
@@ -44,7 +53,7 @@ class _Layer(NamedTuple):
     recurrence: Array
     bias: Array
     peepholes: Array | None
-    activations: Sequence[_Activation]
+    activations: Sequence[Activation]
 
     def gate(self, index: int, x: Array) -> Array:
         limit = self.node.attrs.get("clip")
@@ -85,30 +94,34 @@ def _lstm_cell(layer: _Layer, x: Array, hidden: Array, cell: Array) -> list[Arra
     return [gate(1, emit, cell) * layer.activations[2](cell), cell]
 
 
-def _backwards(node: Node) -> tuple[bool, ...]:
+def backwards(node: Node) -> tuple[bool, ...]:
     """For each direction, whether it runs from the last step to the first."""
     direction = choice(node, "direction", "forward", "reverse", "bidirectional")
     return (False, True) if direction == "bidirectional" else (direction == "reverse",)
 
 
-def _activations(node: Node, defaults: tuple[str, ...]) -> list[_Activation]:
-    wanted = defaults * len(_backwards(node))
+def activations(node: Node) -> list[list[Activation]]:
+    """Those of each direction."""
+    defaults = _DEFAULT_ACTIVATIONS[node.op_type]
+    wanted = defaults * len(backwards(node))
     names = node.attrs.get("activations") or wanted
-    if len(names) < len(wanted) or any(name.lower() not in _ACTIVATIONS for name in names):
+    if len(names) < len(wanted) or any(name.lower() not in _SPELLINGS for name in names):
         raise ValueError(f"activations is {list(names)}, not {len(wanted)} known functions")
     given = {key: iter(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-    return [
-        partial(function, **{key: next(given[key], default) for key, default in takes.items()})
-        for function, takes in (_ACTIVATIONS[name.lower()] for name in names)
+    found = [
+        Activation(name, {key: next(given[key], x) for key, x in _ACTIVATIONS[name][1].items()})
+        for name in (_SPELLINGS[name.lower()] for name in names)
     ]
+    return [found[start : start + len(defaults)] for start in range(0, len(wanted), len(defaults))]
 
 
-def _shapes(node: Node, gates: int, x: Operand, *others: Operand | None) -> list[Shape]:
+def recurrent_shapes(node: Node, x: Operand, *others: Operand | None) -> list[Shape]:
     weights, recurrence, bias, lengths, hidden, cell, peepholes = (*others, *[None] * 7)[:7]
     expect_rank(x.shape, 3, "the input")
     expect_rank(recurrence.shape if recurrence else (), 3, "R")
     assert recurrence
-    batch_first, directions = node.attrs.get("layout", 0), len(_backwards(node))
+    gates = GATES[node.op_type]
+    batch_first, directions = node.attrs.get("layout", 0), len(backwards(node))
     steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
     size = node.attrs.get("hidden_size", recurrence.shape[2])
     state = (batch, directions, size) if batch_first else (directions, batch, size)
@@ -144,7 +157,7 @@ def _unroll(
     return [history, *state]
 
 
-def _recurrent(name: str, gates: int, states: int, cell: _Cell, *defaults: str) -> Operator:
+def _recurrent(name: str, states: int, cell: _Cell) -> Operator:
     def kernel(
         node: Node, x: Array, weights: Array, recurrence: Array, *others: Any
     ) -> list[Array]:
@@ -156,23 +169,22 @@ def _recurrent(name: str, gates: int, states: int, cell: _Cell, *defaults: str) 
         bias = np.zeros((directions, 2 * rows), x.dtype) if bias is None else bias
         lengths = np.full(batch, steps) if lengths is None else lengths
         mirrored = reverse_sequences(x, lengths)
-        functions = _activations(node, defaults)
+        functions = activations(node)
         results = []
-        for d, backwards in enumerate(_backwards(node)):
+        for d, is_backward in enumerate(backwards(node)):
             peephole = None if peepholes is None else peepholes[d]
-            layer = _Layer(
-                node, recurrence[d], bias[d, rows:], peephole, functions[d * len(defaults) :]
-            )
-            projected = matmul(mirrored if backwards else x, weights[d].T) + bias[d, :rows]
+            layer = _Layer(node, recurrence[d], bias[d, rows:], peephole, functions[d])
+            projected = matmul(mirrored if is_backward else x, weights[d].T) + bias[d, :rows]
             state = [np.zeros((batch, size), x.dtype) if s is None else s[d] for s in initial]
             history, *final = _unroll(cell, layer, projected, lengths, state[:states])
-            results.append([reverse_sequences(history, lengths) if backwards else history, *final])
+            history = reverse_sequences(history, lengths) if is_backward else history
+            results.append([history, *final])
         outputs = [np.stack(parts, -3) for parts in zip(*results, strict=True)]
         return [np.moveaxis(y, -2, 0) for y in outputs] if batch_first else outputs
 
     return Operator(
         name,
-        lambda node, x, w, r, *others: _shapes(node, gates, x, w, r, *others),
+        recurrent_shapes,
         kernel,
         typed(FLOAT_TYPES, indices=(4,)),
         cut=_sample_cuts,
@@ -180,7 +192,7 @@ def _recurrent(name: str, gates: int, states: int, cell: _Cell, *defaults: str) 
 
 
 OPERATORS = (
-    _recurrent("RNN", 1, 1, _plain_cell, "Tanh"),
-    _recurrent("GRU", 3, 1, _gru_cell, "Sigmoid", "Tanh"),
-    _recurrent("LSTM", 4, 2, _lstm_cell, "Sigmoid", "Tanh", "Tanh"),
+    _recurrent("RNN", 1, _plain_cell),
+    _recurrent("GRU", 1, _gru_cell),
+    _recurrent("LSTM", 2, _lstm_cell),
 )

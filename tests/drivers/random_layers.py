@@ -321,6 +321,25 @@ def line_convolution(s, x):
     return s.op("Transpose", y, perm=[0, 2, 1])
 
 
+def recurrent(s, x):
+    op_type, gates = s.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    # Threads share each step of the largest.
+    depth, size, directions = x.shape[2], s.pick(*WIDTHS, 150), s.pick(1, 2)
+    weights = [s.weights(directions, gates * size, n, inputs=2 * n) for n in (depth, size)]
+    history, hidden = s.node(
+        op_type,
+        x,
+        *weights,
+        s.weights(directions, 2 * gates * size),
+        outputs=2,
+        hidden_size=size,
+        layout=1,
+        direction=s.pick("forward", "reverse") if directions == 1 else "bidirectional",
+    )
+    s.output(hidden)
+    return s.op("ReduceSum", history, s.ints(2), keepdims=0)
+
+
 # The layers of image models.
 
 
@@ -402,6 +421,7 @@ OPENING = (
     predictors,
     cached_attention,
     rotary,
+    recurrent,
 )
 TEXT = (
     dense, sibling_products, product_of_inputs, attention, broadcast, layer_norm, softmax, reduce,

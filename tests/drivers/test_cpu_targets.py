@@ -49,6 +49,7 @@ EVERY_FAMILY = """
     scores = MatMul(k, keys)
     shares = Softmax(scores)
     attended = MatMul(shares, k)
+    history = GRU<hidden_size=4>(k, of_input, of_state)
     l, scale, zero = DynamicQuantizeLinear(attended)
     m = MatMulInteger(l, bytes, zero)
     n = Cast<to=10>(m)
@@ -79,12 +80,14 @@ def nodes():
         "ones": np.ones(32, np.float32),
         "table": sample((9, 32)),
         "weights": sample((32, 32)),
+        "of_input": sample((1, 12, 32)),
+        "of_state": sample((1, 12, 4)),
         "bytes": sample((32, 32), "int8"),
         "pads": integers(1, 1, 1, 1, 1, 1),
         "one": integers(1),
         "axis": np.array(1),
     }
-    outputs = "pooled summed picked best places counted"
+    outputs = "pooled summed picked best places counted history"
     model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
     classical = [PREDICTOR_CALLS[name] for name in PREDICTORS]
     classical.append(ml("Imputer", sample((2, 3)), imputed_value_floats=[1.0]))

@@ -31,6 +31,7 @@ REACHED = {
     "attention": {"AttendFew", "AttendMany"},
     "cached_attention": {"Append", "AttendCached"},
     "rotary": {"Rotate"},
+    "recurrent": {"StartStates", "MultiplyInputs", "RunSteps"},
     "top_k": {"Top"},
     "predictors": {"LinearScores", "MachineScores", "WalkTrees"},
     "line_convolution": {"CopyTransposed", "WindowProduct"},

@@ -15,6 +15,7 @@ from gerund.drivers.cpu.kernels.classical import imputer, linear, svm, trees
 from gerund.drivers.cpu.kernels.few_bits import product, table
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
+from gerund.drivers.cpu.kernels.recurrent import layer
 from gerund.drivers.cpu.kernels.spatial import (
     channel_shuffle,
     convolution,
@@ -53,6 +54,7 @@ FAMILIES: tuple[Family, ...] = (
     triangle,
     positions,
     top_k,
+    layer,
     imputer,
     linear,
     svm,

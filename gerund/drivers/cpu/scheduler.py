@@ -80,13 +80,6 @@ class _Scheduler(Code):
         self.call("clock_gettime", INT32, 1, clock, now.address)
         return now[0] * 1_000_000_000 + now[1]
 
-    def pause(self) -> None:
-        if self.machine.is_x86:
-            self.text.call("void", "llvm.x86.sse2.pause", [])
-        else:
-            # Most arm64 cores ignore `yield`; a full instruction barrier does pause them.
-            self.text.call("void", "llvm.aarch64.isb", [("i32", "15")])
-
     def futex(self, flag: Pointer, operation: int, value: int) -> None:
         number = 202 if self.machine.is_x86 else 98
         arguments: list[int | Val] = [number, flag.address, operation, value, 0]

@@ -87,6 +87,14 @@ class Code:
         typed = [(argument.type, argument.name) for argument in arguments]
         return Val(self.text, self.text.call(type_name(result, lanes), name, typed), result, lanes)
 
+    def pause(self) -> None:
+        """Rest briefly, in a loop that waits for another thread."""
+        if self.machine.is_x86:
+            self.text.call("void", "llvm.x86.sse2.pause", [])
+        else:
+            # Most arm64 cores ignore `yield`; a full instruction barrier does pause them.
+            self.text.call("void", "llvm.aarch64.isb", [("i32", "15")])
+
     @contextmanager
     def when(self, condition: Val, *, likely: bool | None = None) -> Iterator[None]:
         if likely is not None:

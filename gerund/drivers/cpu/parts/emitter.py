@@ -78,7 +78,7 @@ def _rounding(intrinsic: str) -> Callable[[Val], Val]:
 
 
 # Attributes arrive as keywords.
-_OPERATIONS: Mapping[str, Callable[..., Val]] = MappingProxyType({
+OPERATIONS: Mapping[str, Callable[..., Val]] = MappingProxyType({
     "Abs": abs, "Neg": Val.__neg__, "Add": Val.__add__, "Sub": Val.__sub__, "Mul": Val.__mul__,
     "Div": _divide, "Mod": _modulo, "Max": Val.max, "Min": Val.min,
     "And": Val.__and__, "Or": Val.__or__, "Xor": Val.__xor__, "Not": Val.__invert__,
@@ -110,7 +110,7 @@ _OPERATIONS: Mapping[str, Callable[..., Val]] = MappingProxyType({
     },
 })  # fmt: skip
 
-EXPRESSION_OPS = frozenset({*_OPERATIONS, "Cast", "Pow", "Sin", "Cos"})
+EXPRESSION_OPS = frozenset({*OPERATIONS, "Cast", "Pow", "Sin", "Cos"})
 
 
 def supports_expression(expression: Expression) -> bool:
@@ -176,7 +176,7 @@ def _apply(
     if term.op in ("Max", "Min") and sources[0].op == CONSTANT:
         # Second, a constant's test for NaN folds away.
         args = args[::-1]
-    return _OPERATIONS[term.op](*args, **dict(term.params))
+    return OPERATIONS[term.op](*args, **dict(term.params))
 
 
 def _cast(x: Val, dtype: DType) -> Val:

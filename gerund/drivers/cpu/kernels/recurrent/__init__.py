@@ -1,0 +1,1 @@
+"""RNN, GRU and LSTM, with the loop over time inside the kernel."""
