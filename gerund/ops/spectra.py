@@ -41,7 +41,7 @@ def _as_pairs(spectrum: Array) -> Array:
     return np.stack([spectrum.real, spectrum.imag], -1)
 
 
-def _dft_extent(
+def dft_extent(
     node: Node, x: Operand, length: Operand | None, axis: Operand | None
 ) -> tuple[int, Dim]:
     """The axis of the transform, and the length of the signal in time."""
@@ -65,7 +65,7 @@ def _dft_shape(
     parts = 1 if onesided and inverse else 2
     if axis and axis.value is None:
         return (*unknown_shape(len(x.shape) - 1), parts)
-    along, size = _dft_extent(node, x, length, axis)
+    along, size = dft_extent(node, x, length, axis)
     return (
         *replaced(x.shape[:-1], along, size // 2 + 1 if onesided and not inverse else size),
         parts,
@@ -73,7 +73,7 @@ def _dft_shape(
 
 
 def _dft(node: Node, x: Array, length: Array | None = None, axis: Array | None = None) -> Array:
-    along, size = map(int, _dft_extent(node, *operands(x, length, axis)))
+    along, size = map(int, dft_extent(node, *operands(x, length, axis)))
     onesided, signal = node.attrs.get("onesided", 0), _as_complex(x)
     if node.attrs.get("inverse", 0):
         if onesided:
@@ -83,7 +83,7 @@ def _dft(node: Node, x: Array, length: Array | None = None, axis: Array | None =
     return _as_pairs(spectrum.take(np.arange(size // 2 + 1), along) if onesided else spectrum)
 
 
-def _frame_length(x: Operand, window: Operand | None, length: Operand | None) -> Dim:
+def frame_length(x: Operand, window: Operand | None, length: Operand | None) -> Dim:
     if window:
         expect_rank(window.shape, 1, "the window")
     size = single(length, "frame_length") if length else window.shape[0] if window else x.shape[1]
@@ -102,7 +102,7 @@ def _stft_shape(
     if len(x.shape) != 2:
         expect_rank(x.shape, 3, "the signal")
         _expect_signal(x)
-    size = _frame_length(x, window, length)
+    size = frame_length(x, window, length)
     if below(x.shape[1] - size, 0):
         raise ValueError(f"a frame of {size} is longer than the signal of {x.shape[1]}")
     frames = (x.shape[1] - size) // _positive(single(step, "frame_step"), "frame_step") + 1
@@ -112,7 +112,7 @@ def _stft_shape(
 def _stft(
     node: Node, x: Array, step: Array, window: Array | None = None, length: Array | None = None
 ) -> Array:
-    size = int(_frame_length(*operands(x, window, length)))
+    size = int(frame_length(*operands(x, window, length)))
     signal = _as_complex(np.atleast_3d(x))
     frames = np.lib.stride_tricks.sliding_window_view(signal, size, 1)[:, :: step.item()]
     spectrum = np.fft.fft(frames if window is None else frames * window)

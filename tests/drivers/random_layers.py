@@ -321,6 +321,22 @@ def line_convolution(s, x):
     return s.op("Transpose", y, perm=[0, 2, 1])
 
 
+def long_convolution(s, x):
+    taps, filters = s.pick(16, 33), s.pick(1, 3, 8, 19)
+    weights = s.weights(filters, x.shape[2], taps, inputs=taps * x.shape[2])
+    channels_first = s.op("Transpose", x, perm=[0, 2, 1])
+    y = s.op("Conv", channels_first, weights, strides=[s.pick(1, 2, 5)], pads=[taps // 2] * 2)
+    s.output(_finish(s, y, [filters, 1]))
+    return x
+
+
+def spectra(s, x):
+    length = s.pick(6, 8, 20)
+    signals = s.op("Pad", s.op("Flatten", x), s.ints(0, length, 0, 0))
+    s.output(s.op("STFT", signals, s.constant(s.pick(3, 50), np.int64), s.weights(length)))
+    return s.op("ReduceMean", s.op("DFT", s.op("Unsqueeze", x, s.ints(3))), s.ints(3), keepdims=0)
+
+
 def recurrent(s, x):
     op_type, gates = s.pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
     # Threads share each step of the largest.
@@ -422,6 +438,8 @@ OPENING = (
     cached_attention,
     rotary,
     recurrent,
+    long_convolution,
+    spectra,
 )
 TEXT = (
     dense, sibling_products, product_of_inputs, attention, broadcast, layer_norm, softmax, reduce,

@@ -42,6 +42,13 @@ NARROW = [
     ((2, 77, 6, 9), (3, 77, 3, 3), "pads=[1,1,1,1]"),
     ((1, 32, 301), (1, 32, 7), "pads=[3,3]"),
 ]
+LONG = [
+    ((2, 1, 5001), (1, 1, 64), "strides=[2], pads=[31,40]"),
+    ((1, 1, 1, 900), (36, 1, 1, 100), "strides=[1,50]"),
+    ((2, 8, 7, 41), (8, 8, 3, 17), "pads=[3,8,1,8], dilations=[2,1], strides=[2,1]"),
+    ((1, 5, 3), (3, 5, 16), "pads=[90,7]"),
+    ((1, 20, 16), (7, 20, 16), ""),
+]
 WINOGRAD = [
     ((2, 32, 23, 30), (40, 32, 3, 3), "pads=[1,1,1,1]"),
     ((1, 160, 7, 7), (70, 160, 3, 3), "pads=[1,1,1,1]"),
@@ -86,6 +93,7 @@ def check(model, inputs, algorithm, lanes=None, threads=2):
     [("direct", case) for case in DIRECT]
     + [("depthwise", case) for case in DEPTHWISE]
     + [("narrow", case) for case in NARROW]
+    + [("long", case) for case in LONG]
     + [("winograd", case) for case in WINOGRAD],
     ids=str,
 )
@@ -122,6 +130,15 @@ def test_other_thread_counts(algorithm, case, threads):
 def test_winograd_chosen_for_unknown_sizes_runs_tiny_images(sides):
     case = (1, 32, *sides), (32, 32, 3, 3), "pads=[1,1,1,1]"
     check(*convolution(*case, symbolic=True), "winograd")
+
+
+def test_long_windows_with_a_gain_for_each_channel_and_a_residual():
+    inputs = {"x": floats(2, 1, 300), "skip": floats(2, 3, 67)}
+    body = "a = Conv<strides=[4]>(x, w)  b = Mul(a, gain)  c = Add(b, skip)  y = Relu(c)"
+    model = make_model(body, inputs, {"w": floats(3, 1, 33), "gain": floats(3, 1)})
+    check(model, inputs, "long")
+    inputs["skip"][1, 2, 66] = -np.inf
+    assert run_natively(model, inputs)[1]
 
 
 BLOCK = """

@@ -39,6 +39,7 @@ EVERY_FAMILY = """
     e = Resize(d, , scales)
     f = LRN<size=3>(e)
     g = InstanceNormalization(f, ones, ones)
+    long = Conv(a, long_filters)
     pooled = GlobalAveragePool(g)
 
     h = Gather(table, ids)
@@ -50,6 +51,8 @@ EVERY_FAMILY = """
     shares = Softmax(scores)
     attended = MatMul(shares, k)
     history = GRU<hidden_size=4>(k, of_input, of_state)
+    signal = Flatten(k)
+    spectra = STFT(signal, axis, ones)
     l, scale, zero = DynamicQuantizeLinear(attended)
     m = MatMulInteger(l, bytes, zero)
     n = Cast<to=10>(m)
@@ -72,6 +75,7 @@ def nodes():
     inputs["limit"] = np.array(5)
     constants = {
         "filters": sample((32, 32, 3, 3)),
+        "long_filters": sample((2, 32, 1, 16)),
         "depthwise": sample((32, 1, 3, 3)),
         "pointwise": sample((32, 32, 1, 1)),
         "in_groups": integers(1, 2, 16, 26, 26),
@@ -87,7 +91,7 @@ def nodes():
         "one": integers(1),
         "axis": np.array(1),
     }
-    outputs = "pooled summed picked best places counted history"
+    outputs = "pooled summed picked best places counted history spectra long"
     model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
     classical = [PREDICTOR_CALLS[name] for name in PREDICTORS]
     classical.append(ml("Imputer", sample((2, 3)), imputed_value_floats=[1.0]))

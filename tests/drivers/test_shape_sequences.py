@@ -32,6 +32,8 @@ REACHED = {
     "cached_attention": {"Append", "AttendCached"},
     "rotary": {"Rotate"},
     "recurrent": {"StartStates", "MultiplyInputs", "RunSteps"},
+    "long_convolution": {"LineProduct"},
+    "spectra": {"Transform"},
     "top_k": {"Top"},
     "predictors": {"LinearScores", "MachineScores", "WalkTrees"},
     "line_convolution": {"CopyTransposed", "WindowProduct"},

@@ -3,6 +3,7 @@
 from gerund.drivers.cpu.kernel import Family
 from gerund.drivers.cpu.kernels import (
     elementwise,
+    fourier,
     normalization,
     positions,
     reduction,
@@ -55,6 +56,7 @@ FAMILIES: tuple[Family, ...] = (
     positions,
     top_k,
     layer,
+    fourier,
     imputer,
     linear,
     svm,

@@ -6,6 +6,7 @@ from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.spatial.depthwise import Depthwise
 from gerund.drivers.cpu.kernels.spatial.direct import Direct
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
+from gerund.drivers.cpu.kernels.spatial.long_windows import LongWindows, has_long_windows
 from gerund.drivers.cpu.kernels.spatial.narrow import MOST_FILTERS, Narrow
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue
 from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
@@ -28,9 +29,11 @@ class ConvolutionKernel:
         self._filters, self._epilogue = filters, epilogue
         common = filters, dtype_of(node), epilogue, context
         planar, lanes = not lies_channels_last(node.input(0)), context.machine.lanes
-        self._algorithm: Depthwise | Narrow | Winograd | Direct
+        self._algorithm: LongWindows | Depthwise | Narrow | Winograd | Direct
         if planar or filters.is_transposed:
             self._algorithm = Direct(*common, planar=planar)
+        elif has_long_windows(filters, context):
+            self._algorithm = LongWindows(*common)
         elif filters.channels == filters.count == 1:
             self._algorithm = Depthwise(*common)
         elif filters.groups == 1 and filters.count <= MOST_FILTERS and filters.channels >= lanes:
