@@ -18,6 +18,7 @@ from gerund.drivers.cpu.kernels.attention.cache_rows import (
     TokenHeads,
     is_shared_step,
 )
+from gerund.drivers.cpu.kernels.matmul.microkernel import pinned
 from gerund.drivers.cpu.kernels.softmax import exponentiate, keep_scores
 from gerund.drivers.cpu.parts import maths
 from gerund.drivers.cpu.parts.row_operands import RowExpression, RowFunction, RowOperand
@@ -27,6 +28,10 @@ from gerund.graph.dtypes import FLOAT32, INT32, INT64
 # A block of values stays in the first-level cache while each query mixes it.
 _BLOCK = 64
 _MOST_SUMS = 8
+# The queries of one token that share each load of a key or a value.
+_MOST_QUERIES = 4
+# How many positions ahead of a block's start the prefetches are.
+_LEAD = 40
 _LINE_BYTES = 64
 # What a tile notes of each token: the addresses of its head's keys and values, the positions that
 # it sees, and the number of its first head's row of scores.
@@ -60,7 +65,7 @@ class AttendCached:
 
     @property
     def query_floats(self) -> int:
-        """The scratch memory of one query: itself, its sums, its scores, and two numbers."""
+        """The scratch memory of one query: itself, its sums, its scores, and three numbers."""
         return _whole_lines(self.cache.depth) + _whole_lines(self.cache.features) + _BLOCK + 16
 
     def emit(self, k: TileCode, a: AttendArguments) -> None:
@@ -75,7 +80,36 @@ class _Query:
         self.sums = self.features + _whole_lines(spec.cache.depth)
         self.scores = self.sums + _whole_lines(spec.cache.features)
         self.largest = self.scores + _BLOCK
-        self.total = self.largest + 1
+        self.total, self.shrink = self.largest + 1, self.largest + 2
+
+
+class _Fetcher:
+    """Prefetches keys and values side by side, at the even pace at which a block uses them up."""
+
+    def __init__(
+        self, k: TileCode, spec: CacheSpec, keys: Pointer, values: Pointer, begin: Val, end: Val
+    ) -> None:
+        self._k, self._starts, self._end = k, (keys, values), end
+        self._row = min(spec.depth, spec.features)
+        self._line = _LINE_BYTES // spec.dtype.itemsize
+        # In elements from the start of the head.
+        self._done, self._limit = k.variable(begin * self._row), k.variable(0)
+
+    def reach(self, block: Val) -> None:
+        """Catch up with the lead over this block, and allow for moving on by one."""
+        k = self._k
+        self._limit.value = (block + _LEAD).at_most(self._end) * self._row
+        with k.loop(lambda: self._done.value < self._limit.value):
+            self.advance(self._line)
+        self._limit.value = (block + _LEAD + _BLOCK).at_most(self._end) * self._row
+
+    def advance(self, elements: int) -> None:
+        offsets = range(0, elements, self._line)
+        with self._k.when(self._done.value < self._limit.value):
+            for offset in offsets:
+                for start in self._starts:
+                    start.prefetch(self._done.value + offset, locality=2)
+            self._done.value += len(offsets) * self._line
 
 
 class _Tile:
@@ -146,34 +180,22 @@ class _Tile:
         keys, values = (
             Pointer.at(self._note(start, w), spec.cache.dtype) for w in (_KEYS, _VALUES)
         )
-        end = self._note(stop - 1, _STOP)
-        for block in k.range(self._note(start, _FIRST) & -_BLOCK, end, _BLOCK):
-            for first in k.range(block, (block + _BLOCK).at_most(end), k.lanes):
-                positions = [(first + lane).at_most(end - 1) for lane in range(k.lanes)]
-                rows = [keys + position * spec.cache.depth for position in positions]
-                self._prefetch(values + first * spec.cache.features, k.lanes * spec.cache.features)
-                for number in k.range(start * spec.group, stop * spec.group):
-                    query = _Query(spec, k, number)
-                    query.scores.store(first - block, self._dots(query.features, rows))
+        begin, end = self._note(start, _FIRST) & -_BLOCK, self._note(stop - 1, _STOP)
+        fetcher = _Fetcher(k, spec.cache, keys, values, begin, end)
+        height = max(h for h in range(1, _MOST_QUERIES + 1) if spec.group % h == 0)
+        for block in k.range(begin, end, _BLOCK):
+            fetcher.reach(block)
             for token in k.range(start, stop):
                 low = (self._note(token, _FIRST) - block).at_least(0)
                 high = (self._note(token, _STOP) - block).at_most(_BLOCK)
                 with k.when(low < high):
-                    for member in k.range(spec.group):
-                        query = self._query(token, member)
-                        row = self._note(token, _SCORE_ROW) + member * self._a.cache.length
-                        shrink = self._weigh(query, row, block, low, high)
-                        next_keys = keys + (block + _BLOCK) * spec.cache.depth
-                        rows_of = values + block * spec.cache.features
-                        is_first = (token == start) & (member == 0)
-                        with k.when(is_first):
-                            self._mix(query, shrink, rows_of, low, high, next_keys)
-                        with k.otherwise():
-                            self._mix(query, shrink, rows_of, low, high)
-
-    def _prefetch(self, start: Pointer, elements: int) -> None:
-        for i in range(0, elements, _LINE_BYTES // start.dtype.itemsize):
-            start.prefetch(i)
+                    for first in k.range(0, spec.group, height):
+                        queries = [self._query(token, first + i) for i in range(height)]
+                        self._score(queries, keys + block * spec.cache.depth, high, fetcher)
+                        for member in k.range(first, first + height):
+                            row = self._note(token, _SCORE_ROW) + member * self._a.cache.length
+                            self._weigh(self._query(token, member), row, block, low, high)
+                        self._mix(queries, values + block * spec.cache.features, low, high, fetcher)
 
     def _pieces(self, size: int) -> list[tuple[int, Lanes]]:
         k = self._k
@@ -182,16 +204,35 @@ class _Tile:
             for i in range(0, size, k.lanes)
         ]
 
-    def _dots(self, query: Pointer, keys: list[Pointer]) -> Val:
-        """The query's product with each key, one in each lane."""
-        sums = [self._k.zeros()] * len(keys)
-        for i, lanes in self._pieces(self._spec.cache.depth):
-            piece = query.load(i, lanes)
-            sums = [fma(piece, key.load(i, lanes), s) for key, s in zip(keys, sums, strict=True)]
-        return _sum_each(sums)
+    def _score(self, queries: list[_Query], keys: Pointer, count: Val, fetcher: _Fetcher) -> None:
+        """Store each query's products with the keys, filled up to a whole vector."""
+        k, depth = self._k, self._spec.cache.depth
+        together = min(k.lanes, self._across(len(queries)))
+        for first in k.range(0, count, k.lanes):
+            dots: list[list[Val]] = [[] for _ in queries]
+            for lane in range(0, k.lanes, together):
+                fetcher.advance(together * depth // 2)
+                numbers = [(first + lane + i).at_most(count - 1) for i in range(together)]
+                rows = [keys + number * depth for number in numbers]
+                sums = [[k.zeros()] * together for _ in queries]
+                for i, lanes in self._pieces(depth):
+                    pieces = [query.features.load(i, lanes) for query in queries]
+                    for column, row in enumerate(rows):
+                        key = row.load(i, lanes)
+                        for own, piece in zip(sums, pieces, strict=True):
+                            own[column] = pinned(fma(piece, key, own[column]))
+                for found, own in zip(dots, sums, strict=True):
+                    found.append(_fold(own, 1))
+            for query, found in zip(queries, dots, strict=True):
+                query.scores.store(first, _fold(found, together))
 
-    def _weigh(self, query: _Query, row: Val, block: Val, low: Val, high: Val) -> Val:
-        """Turn a block's scores into weights. Returns the factor by which earlier sums shrink."""
+    def _across(self, queries: int) -> int:
+        """How many sums of each query fit in registers: a power of two."""
+        room = min(_MOST_SUMS, (self._k.machine.registers - 1) // queries - 1)
+        return 1 << room.bit_length() - 1
+
+    def _weigh(self, query: _Query, row: Val, block: Val, low: Val, high: Val) -> None:
+        """Turn a block's scores into weights, and note the factor by which earlier sums shrink."""
         spec, k = self._spec, self._k
         largest = k.variable(k.constant(0, FLOAT32))
 
@@ -219,32 +260,30 @@ class _Tile:
         query.largest[0] = peak = before.at_least(largest.value)
         # While every key so far is masked, all weights are 0.
         peak = select(peak == -math.inf, 0, peak)
-        shrink = maths.exp_nonpositive(before - peak)
+        query.shrink[0] = shrink = maths.exp_nonpositive(before - peak)
         query.total[0] = fma(query.total[0], shrink, exponentiate(k, query.scores, high, peak))
-        return shrink
 
     def _mix(
-        self,
-        query: _Query,
-        shrink: Val,
-        values: Pointer,
-        low: Val,
-        high: Val,
-        next_keys: Pointer | None = None,
+        self, queries: list[_Query], values: Pointer, low: Val, high: Val, fetcher: _Fetcher
     ) -> None:
-        k, cache = self._k, self._spec.cache
-        pieces = self._pieces(cache.features)
-        for first in range(0, len(pieces), _MOST_SUMS):
-            some = pieces[first : first + _MOST_SUMS]
-            sums = [k.variable(query.sums.load(i, k.lanes) * shrink) for i, _ in some]
+        k, features = self._k, self._spec.cache.features
+        pieces, together = self._pieces(features), self._across(len(queries))
+        for first in range(0, len(pieces), together):
+            some = pieces[first : first + together]
+            sums = [
+                [k.variable(query.sums.load(i, k.lanes) * query.shrink[0]) for query in queries]
+                for i, _ in some
+            ]
             for key in k.range(low, high):
-                if next_keys and not first:
-                    self._prefetch(next_keys + key * cache.depth, cache.depth)
-                weight, row = query.scores[key], values + key * cache.features
-                for (i, lanes), total in zip(some, sums, strict=True):
-                    total.value = fma(weight, row.load(i, lanes), total.value)
-            for (i, _), total in zip(some, sums, strict=True):
-                query.sums.store(i, total.value)
+                fetcher.advance(len(some) * k.lanes // 2)
+                weights = [query.scores[key] for query in queries]
+                for (i, lanes), totals in zip(some, sums, strict=True):
+                    value = (values + key * features).load(i, lanes)
+                    for weight, total in zip(weights, totals, strict=True):
+                        total.value = fma(weight, value, total.value)
+            for (i, _), totals in zip(some, sums, strict=True):
+                for query, total in zip(queries, totals, strict=True):
+                    query.sums.store(i, total.value)
 
     def _finish(self, number: Val) -> None:
         spec, k, a = self._spec, self._k, self._a
@@ -261,16 +300,23 @@ class _Tile:
                 k.store_noted(target, i, mixed, lanes)
 
 
-def _sum_each(vectors: list[Val]) -> Val:
-    """The sum of the lanes of vector n, in lane n. Each round halves the number of vectors."""
-    lanes, bit = len(vectors), 1
+def _fold(vectors: list[Val], done: int) -> Val:
+    """Rounds that lead to the sum of the lanes of vector n in lane n. Each halves the vectors.
+
+    Every one of these already stands for `done` of those at the start.
+    """
+    lanes = vectors[0].lanes
     while len(vectors) > 1:
-        # Where the lane's number has this bit, the second vector of a pair goes on.
-        own = [lane + lanes * bool(lane & bit) for lane in range(lanes)]
-        partner = [index ^ bit for index in own]
+        if done < 4:
+            # Neighbours are added within each four lanes, where shuffles are cheapest.
+            own = [lane // 4 * 4 + lane % 2 * 2 + lanes * bool(lane & 2) for lane in range(lanes)]
+            partner = [index + 1 for index in own]
+        else:
+            own = [lane + lanes * bool(lane & done) for lane in range(lanes)]
+            partner = [index ^ done for index in own]
         vectors = [
             shuffle(a, own, b) + shuffle(a, partner, b)
             for a, b in zip(vectors[::2], vectors[1::2], strict=True)
         ]
-        bit *= 2
+        done *= 2
     return vectors[0]

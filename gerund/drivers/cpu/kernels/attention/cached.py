@@ -31,6 +31,8 @@ OP_TYPES = frozenset({"GroupQueryAttention"})
 _QUERIES_PER_TILE = 16
 # Up to this many tokens, each is a tile of its own, so that every thread gets some.
 _FEW_TOKENS = 16
+# For each feature, in cheap elements. Every store misses the processor's caches.
+_APPEND_COST = 32
 
 
 class AttendToCaches:
@@ -96,7 +98,7 @@ class AttendToCaches:
             rotary_positions=rotary_positions,
             rotated_pairs=rotated_pairs,
         )
-        tiles, per_tile = self._context.split(tokens, 2 * form.shared_heads * form.depth)
+        tiles, per_tile = self._context.split(tokens, _APPEND_COST * form.shared_heads * form.depth)
         append = AppendArguments(cache=cache(per_tile=per_tile), key=key, value=value)
         per_tile = pick(tokens <= _FEW_TOKENS, 1, spec.most_tokens)
         blocks = -(-tokens // per_tile)
