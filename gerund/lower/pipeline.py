@@ -1,6 +1,7 @@
 """The steps of lowering, in order."""
 
 from gerund.graph import Graph
+from gerund.lower.block_weights import keep_weights_narrow
 from gerund.lower.caches import derive_cache_shapes
 from gerund.lower.constants import derive_constants
 from gerund.lower.fuse.attention import fuse_attention
@@ -25,6 +26,7 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     graph = graph.copy()
     mark_masks(graph)
     if fuse:
+        keep_weights_narrow(graph, target)
         derive_constants(graph)
         derive_cache_shapes(graph)
     fuser = Fuser(graph, target, merging=fuse)

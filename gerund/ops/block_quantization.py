@@ -47,8 +47,12 @@ def _bits(node: Node) -> int:
     return bits
 
 
+def is_block_size(size: int) -> bool:
+    return size >= 16 and size.bit_count() == 1
+
+
 def _checked_block(node: Node, size: int) -> int:
-    if size < 16 or size.bit_count() != 1:
+    if not is_block_size(size):
         message = f"{node}: block_size is {size}, not a power of two from 16 up"
         raise GerundError(Code.INVALID_MODEL, message)
     return size
@@ -61,6 +65,13 @@ def unpack(packed: Array, bits: int) -> Array:
     for index in range(count):
         numbers[..., index::count] = (packed >> index * bits) & (2**bits - 1)
     return numbers
+
+
+def pack(numbers: Array, bits: int) -> Array:
+    """The inverse of `unpack`, from the lowest bits of each byte."""
+    count = 8 // bits
+    fields = (numbers[..., index::count] & 2**bits - 1 for index in range(count))
+    return np.ascontiguousarray(sum(field << i * bits for i, field in enumerate(fields)))
 
 
 class PackedMatrix(NamedTuple):

@@ -37,6 +37,12 @@ def fuse_few_bit_products(fuser: Fuser) -> None:
         any(_fuse(fuser, node, chain) for chain in chains)
 
 
+def plain_form(node: Node) -> FewBitProduct:
+    """Of a MatMulNBits with only weights and scales, and nothing fused."""
+    epilogue = build_expression([], [], node.output)
+    return FewBitProduct(packed_matrix(node), ((1, 2),), dtype_of(node), False, None, epilogue)
+
+
 def _weights(node: Node) -> list[Value]:
     return [value for value in node.inputs[1:4] if value]
 
