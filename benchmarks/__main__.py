@@ -5,6 +5,7 @@ import os
 
 from benchmarks.classical import classical, classical_held_out
 from benchmarks.connections import short_connections
+from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_step
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
 from benchmarks.loading import first_answer
@@ -24,6 +25,9 @@ PARTS = (
     new_shapes,
     decoding,
     shared_steps,
+    four_bit_step,
+    four_bit_memory,
+    few_bits_held_out,
     speech,
     batching,
     two_models,

@@ -12,6 +12,9 @@ DOWNLOADED = {
     "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
+FEW_BIT_MINILMS = tuple(
+    f"minilm-{kind}" for kind in ("int4-block128", "int8-block32", "int4-exact", "int4-qdq")
+)
 # Each recipe is a function of this package that takes the name and the path to write. It is
 # imported only when it is needed, since its tools are not in every environment.
 FILES = {
@@ -21,6 +24,7 @@ FILES = {
     # No kernel was tuned on these two; they show whether the gains are general.
     "dinov2-small": "export:export",
     "whisper-tiny-encoder": "export:export",
+    **dict.fromkeys(FEW_BIT_MINILMS, "few_bits:quantize"),
     "lstm": "export:export_lstm",
     "minilm-optimized": "rewritten:optimize",
     "minilm-optimized-fp16": "rewritten:optimize",
