@@ -8,7 +8,7 @@ from types import MappingProxyType
 import numpy as np
 
 from gerund.graph import DType, Node, Value
-from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES
+from gerund.graph.dtypes import FLOAT32, FLOAT_TYPES, INT32
 from gerund.lower.expression import CONSTANT, OPERAND, RESULT, Check, Expression, Term, check_for
 from gerund.lower.fuse.activations import recognise, small_power, without_dead_terms
 from gerund.ops.activations import clip_attributes
@@ -72,6 +72,14 @@ def _is_per_tensor(node: Node) -> bool:
     )
 
 
+def _scales_sums(node: Node) -> bool:
+    """Whether it multiplies the sums of an integer product, once they are floats."""
+    cast = node.input(0).producer
+    if node.op_type != "Mul" or cast is None or cast.op_type != "Cast":
+        return False
+    return cast.input(0).dtype == INT32 and node.output.dtype == FLOAT32
+
+
 def build_expression(
     nodes: Sequence[Node],
     inputs: list[Value],
@@ -120,9 +128,10 @@ class _Builder:
     def constant(self, number: object, dtype: DType) -> int:
         return self.add(Term(CONSTANT, dtype, literal=np.asarray(number, dtype).tobytes()))
 
-    def read(self, value: Value) -> int:
+    def read(self, value: Value, *, as_data: bool = False) -> int:
+        """A single constant becomes part of the code, unless `as_data`."""
         if value not in self._positions:
-            if value.constant is not None and value.constant.size == 1:
+            if value.constant is not None and value.constant.size == 1 and not as_data:
                 return self.constant(value.constant, _dtype(value))
             if value not in self._inputs:
                 self._inputs.append(value)
@@ -134,7 +143,9 @@ class _Builder:
         op, dtype = node.op_type, _dtype(node.output)
         if op == "Clip":
             return self._clip(node, dtype)
-        args = tuple(self.read(value) for value in node.inputs if value)
+        # Each layer of a quantised model has its own scales. As data, they let layers share code.
+        as_data = op in QUANTISERS or _scales_sums(node)
+        args = tuple(self.read(value, as_data=as_data) for value in node.inputs if value)
         if op in QUANTISERS:
             return (self._quantise if op == "QuantizeLinear" else self._dequantise)(dtype, *args)
         if op not in ("Min", "Max", "Sum", "Mean"):
