@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,10 +16,10 @@ from gerund.ops import evaluate, find_operator
 _LARGEST_GROWTH = 8
 
 
-def derive_constants(graph: Graph) -> None:
+def derive_constants(graph: Graph, leave: Callable[[Node], bool] = lambda _: False) -> None:
     """Turn casts, scalings and reshapes of weights into constants that a driver can pack."""
     for node in graph.nodes():
-        if _is_derivable(node):
+        if _is_derivable(node) and not leave(node):
             # A node that fails stays, and is reported by the run that reaches it.
             with contextlib.suppress(GerundError):
                 results = evaluate(node, [v.constant if v else None for v in node.inputs])

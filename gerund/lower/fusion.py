@@ -19,12 +19,15 @@ _LONGEST_CYCLE_SEARCH = 2000
 class Fuser:
     """Makes the fusions that are safe in one graph and that its target supports."""
 
-    def __init__(self, graph: Graph, target: Target, *, merging: bool) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, *, merging: bool, unplanned: Iterable[Node] = ()
+    ) -> None:
+        """`unplanned` may be fused even if the planner could compute them."""
         self.graph = graph
         self.target = target
         # If False, a fusion holds exactly one node.
         self.merging = merging
-        self._planned = planned_nodes(graph)
+        self._planned = planned_nodes(graph).difference(unplanned)
         self._variables: set[Value | None] = set()
         for node in graph.nodes():
             operator = find_operator(node)

@@ -7,6 +7,7 @@ from gerund.graph.effects import variable_names
 from gerund.graph.ir import copy_value
 from gerund.lower.expression import Elementwise
 from gerund.lower.fuse.channel_shuffle import ChannelShuffle
+from gerund.lower.integer_forms import IntegerLayer, IntegerPool
 from gerund.lower.planned import READS_ONLY_SHAPE, planned_nodes
 from gerund.lower.target import Target
 
@@ -84,6 +85,8 @@ class _Layouts:
             outputs = outputs if node.output in wanted else [None]
             return [([node.input(0).layout], outputs)]
         if kind in _WINDOWED:
+            if isinstance(node.form, IntegerLayer):
+                return [(inputs, outputs)]
             if kind in _CONVOLUTIONS and _has_few_channels(node.input(0)):
                 return [([node.input(0).layout, *inputs[1:]], outputs), (inputs, outputs)]
             return [(inputs, outputs)]
@@ -150,6 +153,8 @@ def _kind(node: Node) -> str:
     """The operator that decides the node's layout: a fused convolution counts as one."""
     if isinstance(node.form, ChannelShuffle):
         return _SHUFFLE
+    if isinstance(node.form, IntegerPool):
+        return "AveragePool"
     steps = node.body.nodes() if node.body else []
     return next((step.op_type for step in steps if step.op_type in _CONVOLUTIONS), node.op_type)
 

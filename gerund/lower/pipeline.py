@@ -9,6 +9,7 @@ from gerund.lower.fuse.convolution import fuse_convolutions
 from gerund.lower.fuse.elementwise import fuse_elementwise
 from gerund.lower.fuse.few_bits import fuse_few_bit_products
 from gerund.lower.fuse.grouped_attention import form_grouped_attention
+from gerund.lower.fuse.integer_layers import fuse_integer_layers
 from gerund.lower.fuse.normalization import fuse_normalizations
 from gerund.lower.fuse.products import fuse_products
 from gerund.lower.fusion import Fuser
@@ -16,6 +17,7 @@ from gerund.lower.layout import lay_out
 from gerund.lower.masks import mark_masks
 from gerund.lower.sequences import keep_sequences_apart
 from gerund.lower.target import Target
+from gerund.ops.quantization import dequantizes_weights
 
 
 def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
@@ -27,7 +29,8 @@ def lower(graph: Graph, target: Target, *, fuse: bool) -> Graph:
     mark_masks(graph)
     if fuse:
         keep_weights_narrow(graph, target)
-        derive_constants(graph)
+        derive_constants(graph, leave=dequantizes_weights)
+        fuse_integer_layers(graph, target)
         derive_cache_shapes(graph)
     fuser = Fuser(graph, target, merging=fuse)
     fuse_convolutions(fuser)

@@ -27,7 +27,17 @@ from gerund.ops.normalization import per_channel
 from gerund.ops.products import matmul, product_cuts, product_shape
 
 _UINT8 = np.dtype(np.uint8)
-_BYTES = frozenset({_UINT8, np.dtype(np.int8)})
+BYTES = frozenset({_UINT8, np.dtype(np.int8)})
+
+
+def dequantizes_weights(node: Node) -> bool:
+    """Whether it makes floats of constant bytes that a layer could multiply as they are."""
+    if node.op_type != "DequantizeLinear" or node.domain or node.input(0).constant is None:
+        return False
+    return node.input(0).dtype in BYTES and any(
+        index == 1 and reader.op_type in ("Conv", "Gemm", "MatMul") and (node.output.rank or 0) > 1
+        for reader, index in node.output.uses
+    )
 
 
 def _may_be_single(operand: Operand) -> bool:
@@ -150,8 +160,8 @@ def _integer_product_shape(
 
 
 def _integer_dtype(node: Node) -> DType:
-    common_dtype(node, (0, 2), _BYTES)
-    common_dtype(node, (1, 3), _BYTES)
+    common_dtype(node, (0, 2), BYTES)
+    common_dtype(node, (1, 3), BYTES)
     return INT32
 
 

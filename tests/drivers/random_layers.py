@@ -134,6 +134,25 @@ def quantised_dense(s, x):
     return s.cast(s.op("Mul", sums, s.op("Mul", scale, s.constant(0.01 / depth**0.5, np.float32))))
 
 
+def quantised_image(s, x):
+    """Scales are powers of two, so that floats round as the integers do."""
+
+    def rounded(value):
+        grid = s.constant(1 / 32, np.float32), s.constant(s.pick(100, 128), np.uint8)
+        return s.op("DequantizeLinear", s.op("QuantizeLinear", value, *grid), *grid)
+
+    def convolved(value, filters, channels, side, **attrs):
+        steps = s.constant(s.numbers.integers(-60, 61, (filters, channels, side, side)), np.int8)
+        weights = s.op("DequantizeLinear", steps, s.constant(1 / 512, np.float32))
+        return rounded(s.op("Conv", value, weights, pads=[side // 2] * 4, **attrs))
+
+    y = convolved(rounded(s.cast(s.input("n", 3, "h", "w"), np.float32)), 64, 3, 3)
+    y = rounded(s.op("Add", y, convolved(y, 64, 64, 3)))
+    y = convolved(convolved(y, 64, 1, 3, group=64, strides=[2, 1]), s.pick(*WIDTHS), 64, 1)
+    s.output(rounded(s.op("MaxPool", y, kernel_shape=[3, 3], pads=[1] * 4)))
+    return x
+
+
 def few_bit_dense(s, x):
     depth, columns, block = x.shape[2], s.pick(*WIDTHS), s.pick(16, 32, 64)
     blocks = -(-depth // block)
@@ -430,6 +449,7 @@ def shuffle(s, x):
 OPENING = (
     large_dense,
     quantised_dense,
+    quantised_image,
     few_bit_dense,
     scan,
     gather,

@@ -42,6 +42,12 @@ EVERY_FAMILY = """
     long = Conv(a, long_filters)
     pooled = GlobalAveragePool(g)
 
+    steps = QuantizeLinear(image, step)
+    restored = DequantizeLinear(steps, step)
+    byte_filters = DequantizeLinear(filter_bytes, step)
+    summed_bytes = Conv(restored, byte_filters)
+    requantized = QuantizeLinear(summed_bytes, step)
+
     h = Gather(table, ids)
     i = MatMul(h, weights)
     j = Gelu(i)
@@ -87,11 +93,13 @@ def nodes():
         "of_input": sample((1, 12, 32)),
         "of_state": sample((1, 12, 4)),
         "bytes": sample((32, 32), "int8"),
+        "step": np.float32(0.5),
+        "filter_bytes": sample((64, 32, 3, 3), "int8"),
         "pads": integers(1, 1, 1, 1, 1, 1),
         "one": integers(1),
         "axis": np.array(1),
     }
-    outputs = "pooled summed picked best places counted history spectra long"
+    outputs = "requantized pooled summed picked best places counted history spectra long"
     model = model_of(EVERY_FAMILY, inputs, constants, outputs, opset=20)
     classical = [PREDICTOR_CALLS[name] for name in PREDICTORS]
     classical.append(ml("Imputer", sample((2, 3)), imputed_value_floats=[1.0]))

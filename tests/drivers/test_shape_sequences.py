@@ -28,6 +28,7 @@ REACHED = {
     "large_dense": {"MultiplyBlocks", "MultiplyByStrassen"},
     "product_of_inputs": {"StagePanels"},
     "quantised_dense": {"FindRange", "Quantize", "MultiplyBlocks"},
+    "quantised_image": {"MultiplyWindows", "WeighWindows", "PoolWindows"},
     "attention": {"AttendFew", "AttendMany"},
     "cached_attention": {"Append", "AttendCached"},
     "rotary": {"Rotate"},

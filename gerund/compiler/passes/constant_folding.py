@@ -14,6 +14,7 @@ from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
 from gerund.ops import evaluate, find_operator, infer_node
+from gerund.ops.quantization import dequantizes_weights
 
 LARGEST_FOLDED_BYTES = 256 * 1024
 
@@ -21,6 +22,8 @@ LARGEST_FOLDED_BYTES = 256 * 1024
 def _fold(rewriter: Rewriter, node: Node) -> bool:
     operator = find_operator(node)
     if not (operator and is_pure(node)) or any(v and v.constant is None for v in node.inputs):
+        return False
+    if dequantizes_weights(node):
         return False
     inputs = [value.constant if value else None for value in node.inputs]
     infer_node(node)

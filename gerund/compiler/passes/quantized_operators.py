@@ -1,4 +1,4 @@
-"""Spells out the integer operators that no driver has a kernel for, in those that it has."""
+"""Spells out integer operators in the forms that lowering fuses and drivers have kernels for."""
 
 from functools import partial
 
@@ -10,8 +10,7 @@ from gerund.graph.dtypes import FLOAT32, INT64, ONNX_NUMBERS
 from gerund.graph.pass_driver import Pass
 from gerund.graph.rewriter import Rewriter
 from gerund.ops.core.operator import dtype_of
-
-_BYTES = frozenset({np.dtype(np.uint8), np.dtype(np.int8)})
+from gerund.ops.quantization import BYTES
 
 
 class _Speller:
@@ -25,12 +24,19 @@ class _Speller:
         self._requantize(sums, self._add("Mul", a_scale, b_scale))
 
     def linear_conv(self) -> None:
-        x, x_scale, x_zero, weights, w_scale, w_zero = map(self._node.input, range(6))
-        inputs = self._centred(x, x_zero), self._centred(weights, w_zero)
-        bias = [self._reals(value) for value in self._node.inputs[8:] if value]
-        sums = self._add("Conv", *inputs, *bias, **self._node.attrs)
-        gain = self._leading(self._add("Mul", x_scale, w_scale), (x.rank or 0) - 1)
-        self._requantize(sums, gain)
+        node, add = self._node, self._add
+        x, x_scale, x_zero, weights, w_scale, w_zero = map(node.input, range(6))
+        # Either may be a single number while the other has one for each filter.
+        both = add("Shape", add("Add", w_scale, self._reals(w_zero)))
+        scales, zeros = (add("Expand", value, both) for value in (w_scale, w_zero))
+        inputs = [
+            add("DequantizeLinear", x, x_scale, x_zero),
+            add("DequantizeLinear", weights, scales, zeros, axis=0),
+        ]
+        if bias := node.optional_input(8):
+            inputs.append(add("DequantizeLinear", bias, add("Mul", x_scale, scales), axis=0))
+        reals = add("Conv", *inputs, **node.attrs)
+        self._rewriter.replace(node, "QuantizeLinear", [reals, *node.inputs[6:8]])
 
     def integer_conv(self, cast: Node) -> None:
         node = self._node
@@ -40,8 +46,11 @@ class _Speller:
 
     def byte_pool(self) -> None:
         node = self._node
-        peaks = self._add("MaxPool", self._reals(node.input(0)), **node.attrs)
-        self._rewriter.replace(node, "Cast", [peaks], to=ONNX_NUMBERS[dtype_of(node)])
+        one = self._rewriter.graph.new_constant("one", np.ones((), FLOAT32))
+        zero = self._rewriter.graph.new_constant("zero", np.zeros((), dtype_of(node)))
+        reals = self._add("DequantizeLinear", node.input(0), one, zero)
+        peaks = self._add("MaxPool", reals, **node.attrs)
+        self._rewriter.replace(node, "QuantizeLinear", [peaks, one, zero])
 
     def _reals(self, x: Value) -> Value:
         return self._add("Cast", x, to=ONNX_NUMBERS[FLOAT32])
@@ -66,7 +75,7 @@ def _spell_out(rewriter: Rewriter, node: Node) -> bool:
     if kind(node) not in ("ConvInteger", "MaxPool", "QLinearConv", "QLinearMatMul"):
         return False
     given = [value for value in node.inputs if value]
-    if given[0].dtype not in _BYTES or any(node.outputs[1:]) or not node.output.shape:
+    if given[0].dtype not in BYTES or any(node.outputs[1:]) or not node.output.shape:
         return False
     if any(map(rewriter.assigns_to, given)):
         return False
@@ -94,7 +103,7 @@ def _cast_to_float(rewriter: Rewriter, sums: Value) -> Node | None:
 
 def _has_plain_scales(node: Node) -> bool:
     return (
-        all(dtype_of(node, index) in _BYTES for index in (3, 7))
+        all(dtype_of(node, index) in BYTES for index in (3, 7))
         and all(dtype_of(node, index) == FLOAT32 for index in (1, 4, 6))
         and all(node.input(index).shape in ((), (1,)) for index in (1, 6, 7))
     )

@@ -16,6 +16,7 @@ from gerund.drivers.cpu.kernels.classical import imputer, linear, svm, trees
 from gerund.drivers.cpu.kernels.few_bits import product, table
 from gerund.drivers.cpu.kernels.matmul import dynamic_quantize, floats, integers
 from gerund.drivers.cpu.kernels.movement import copies, gather, indexing, pad, triangle
+from gerund.drivers.cpu.kernels.quantized import layers
 from gerund.drivers.cpu.kernels.recurrent import layer
 from gerund.drivers.cpu.kernels.spatial import (
     channel_shuffle,
@@ -30,6 +31,7 @@ from gerund.drivers.cpu.kernels.spatial import (
 FAMILIES: tuple[Family, ...] = (
     floats,
     integers,
+    layers,
     product,
     table,
     fused,

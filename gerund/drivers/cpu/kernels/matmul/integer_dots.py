@@ -43,6 +43,11 @@ class Dot:
     def step(self) -> int:
         return 4 // self.left.itemsize
 
+    @property
+    def may_saturate(self) -> bool:
+        """Whether it adds pairs of products in int16, which not all weights allow."""
+        return self.left == _U8 and not self.intrinsic
+
     def emit(self, k: Code, left: Val, right: Val, total: Val) -> Val:
         a, b = left.view(self.left), right.view(self.right)
         if self.intrinsic:
@@ -57,17 +62,25 @@ class Dot:
         return pinned(total + k.call(of_words, INT32, k.lanes, a, b))
 
 
+# Without a fused instruction, products need registers of their own.
+WORD_DOT = Dot(_I16, _I16, tallest=TILE_ROWS - 1)
+
+
+def byte_dot(machine: Machine) -> Dot | None:
+    """The machine's way to multiply bytes, if it has one."""
+    for lanes, feature, left, intrinsic in _BYTE_DOTS:
+        if machine.lanes == lanes and machine.has(feature):
+            return Dot(left, _I8, intrinsic)
+    has_pairs = machine.has(_PAIR_SUMS[machine.lanes][0])
+    return Dot(_U8, _I8, tallest=WORD_DOT.tallest) if has_pairs else None
+
+
 def choose_dot(machine: Machine, matrices: Sequence[Array]) -> Dot:
     """The fastest way that is exact for these int16 weights, whatever they are multiplied by."""
-    # Without a fused instruction, products need registers of their own.
-    tallest = TILE_ROWS - 1
-    if all(weights.min() >= -128 and weights.max() <= 127 for weights in matrices):
-        for lanes, feature, left, intrinsic in _BYTE_DOTS:
-            if machine.lanes == lanes and machine.has(feature):
-                return Dot(left, _I8, intrinsic)
-        if machine.has(_PAIR_SUMS[machine.lanes][0]) and all(map(_pairs_fit_int16, matrices)):
-            return Dot(_U8, _I8, tallest=tallest)
-    return Dot(_I16, _I16, tallest=tallest)
+    dot = byte_dot(machine)
+    if dot is None or any(weights.min() < -128 or weights.max() > 127 for weights in matrices):
+        return WORD_DOT
+    return dot if not dot.may_saturate or all(map(_pairs_fit_int16, matrices)) else WORD_DOT
 
 
 def _pairs_fit_int16(weights: Array) -> bool:

@@ -1,0 +1,1 @@
+"""The layers of statically quantised models, from bytes to bytes."""

@@ -1,0 +1,174 @@
+"""Convolutions and products as rows of windows times panels of weights."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
+from gerund.drivers.cpu.kernel import Context, CpuLaunch
+from gerund.drivers.cpu.kernels.matmul.integer_dots import WORD_DOT, Dot, byte_dot
+from gerund.drivers.cpu.kernels.quantized.filters import Filters
+from gerund.drivers.cpu.kernels.quantized.gather import (
+    CHUNK,
+    Gather,
+    ImageArguments,
+    image_arguments,
+    shift_between,
+)
+from gerund.drivers.cpu.kernels.quantized.panels import (
+    Panel,
+    Rows,
+    Schedule,
+    filters_per_panel,
+    multiply,
+    schedule,
+)
+from gerund.drivers.cpu.kernels.quantized.results import (
+    ResultArguments,
+    Results,
+    channel_runs,
+    result_arguments,
+)
+from gerund.drivers.cpu.kernels.quantized.tiling import Tiling, plan_tiles
+from gerund.drivers.cpu.tile import TileCode
+from gerund.graph import Array, DType
+from gerund.graph.dtypes import FLOAT32, INT32
+from gerund.ops.core.windows import Window
+from gerund.plan.tasks import Sizes
+
+# The filters whose results are written together: a cache line of bytes.
+_STRIP = 64
+_TILES_PER_BLOCK = 10
+# A block of rows stays within a part of the second-level cache.
+_BLOCK_BYTES = 240 << 10
+# If rewriting makes so many times the steps, int16 is faster than bytes.
+_MOST_REWRITTEN = 1.25
+_SAMPLED_FILTERS = 64
+
+
+class DirectArguments(Arguments):
+    image: ImageArguments
+    tiling: Tiling
+    # Of one group.
+    channels: Integer
+    filters: Integer
+    steps: Memory
+    places: Memory
+    panels: Memory
+    bias: Memory
+    results: ResultArguments
+
+
+@dataclass(frozen=True)
+class MultiplyWindows:
+    dot: Dot
+    source: DType
+    rounds: bool
+
+    def emit(self, k: TileCode, a: DirectArguments) -> None:
+        width, tallest = filters_per_panel(k.machine), self.dot.tallest
+        group, first, count = a.tiling.block(k)
+        sums = k.thread_scratch(INT32)
+        staged = (sums + _TILES_PER_BLOCK * tallest * _STRIP).view(self.dot.left)
+        rows = Rows(staged, a.image.down.kernel * a.image.across.kernel * a.channels)
+        with k.when(a.tiling.is_new_block(k)):
+            gather = Gather(k, a.image, self.source, group * a.channels, a.channels)
+            gather.rows(staged, first, count)
+        results = Results(k, a.results, self.source, self.rounds)
+        for strip in a.tiling.own_strips(k):
+            columns = (a.filters - strip * _STRIP).at_most(_STRIP)
+            start = group * a.filters + strip * _STRIP
+            for column in k.range(0, columns, width):
+                number = group * a.filters.ceil_div(width) + (strip * _STRIP + column) // width
+                first_step, plain, steps = (
+                    a.panels.of(INT32)[3 * number + i].to(np.int64) for i in range(3)
+                )
+                places = a.places.of(INT32) + 2 * first_step if self.dot.may_saturate else None
+                panel = Panel(a.steps.of(INT32) + first_step * width, plain, steps, places)
+                multiply(
+                    k, self.dot, (tallest, 2, 1), count, rows, panel, Rows(sums + column, _STRIP)
+                )
+            bias = a.bias.of(INT32) + start
+            for adds in results.variants():
+                for row in k.range(count):
+                    line = sums + row * _STRIP
+                    results.prefetch(first + row, start + _STRIP)
+                    for run, lanes in channel_runs(k, columns):
+                        totals = [
+                            (line.load(i, lanes) + bias.load(i, lanes)).to(FLOAT32) for i in run
+                        ]
+                        results.write(totals, first + row, start + run[0], adds)
+
+
+class Direct:
+    def __init__(self, filters: Filters, context: Context) -> None:
+        self._filters, self._context = filters, context
+        form, width = filters.form, filters_per_panel(context.machine)
+        self._dot = dot = _choose_dot(filters, context)
+        self.name = f"{8 * dot.left.itemsize}-bit"
+        zero = form.source.zero + shift_between(form.source.dtype, dot.left)
+
+        @cache
+        def arranged() -> tuple[Array, ...]:
+            weights = filters.centred()
+            *parts, corrections = _schedule(weights, filters.groups, dot, width)
+            corrections = corrections.reshape(filters.groups, -1)[:, : filters.count].ravel()
+            return *parts, filters.bias(zero, weights.sum(1, INT32)) + corrections.astype(INT32)
+
+        self._steps, self._places, self._panels, self._bias = (
+            filters.pack(context, ("panels", dot, width, i), lambda: arranged()[i])  # noqa: B023
+            for i in range(4)
+        )
+        self._results = result_arguments(filters.pack_scaling(context), form.result, form.residual)
+        self._function = context.compile(
+            MultiplyWindows(dot, form.source.dtype, form.result is not None)
+        )
+
+    def launch(self, image: Sizes, window: Window) -> CpuLaunch:
+        filters, tallest = self._filters, self._dot.tallest
+        row_bytes = filters.depth * self._dot.left.itemsize
+        block = min(max(_BLOCK_BYTES // (row_bytes * tallest), 1), _TILES_PER_BLOCK) * tallest
+        rows, strips = image[0] * math.prod(window.output), -(-filters.count // _STRIP)
+        cost = filters.depth * filters.total
+        tiles, tiling = plan_tiles(
+            self._context, filters.groups, rows, block, tallest, strips, cost
+        )
+        arguments = DirectArguments(
+            image=image_arguments(filters, image, window),
+            tiling=tiling,
+            channels=filters.channels,
+            filters=filters.count,
+            steps=Ref.packed(self._steps),
+            places=Ref.packed(self._places),
+            panels=Ref.packed(self._panels),
+            bias=Ref.packed(self._bias),
+            results=self._results,
+        )
+        sums_bytes = _TILES_PER_BLOCK * tallest * _STRIP * INT32.itemsize
+        thread_bytes = sums_bytes + block * row_bytes + 2 * CHUNK
+        return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
+
+
+def _schedule(weights: Array, groups: int, dot: Dot, width: int) -> Schedule:
+    """With each group's filters filled up to whole panels."""
+    grouped = weights.reshape(groups, -1, weights.shape[1])
+    if missing := -grouped.shape[1] % width:
+        grouped = np.pad(grouped, ((0, 0), (0, missing), (0, 0)))
+    return schedule(grouped.reshape(-1, weights.shape[1]), dot, width)
+
+
+def _choose_dot(filters: Filters, context: Context) -> Dot:
+    dot, width = byte_dot(context.machine), filters_per_panel(context.machine)
+    if dot is None:
+        return WORD_DOT
+
+    def suits_bytes() -> Array:
+        if not filters.fit_int8:
+            return np.array([False])
+        sample = _schedule(filters.centred(slice(_SAMPLED_FILTERS)), 1, dot, width)
+        least = len(sample.panels) * (sample.places[:, 0].max() // 4 + 1)
+        return np.array([len(sample.steps) <= _MOST_REWRITTEN * least])
+
+    return dot if filters.pack(context, ("suits", dot, width), suits_bytes)[0] else WORD_DOT
