@@ -8,8 +8,11 @@ from typing import Protocol
 
 from gerund.errors import GerundError
 from gerund.graph import Array, Graph, Node, Value
+from gerund.ops.core.evaluation import iteration_seed
+from gerund.plan.planner import Plan
 from gerund.plan.segments import Segment
 from gerund.runtime.cache import ReadyPlan
+from gerund.runtime.empty_reductions import reduced_nothing
 from gerund.runtime.kv_caches import KvCaches
 
 
@@ -27,6 +30,25 @@ class Run:
     # The pass through each enclosing Loop or Scan.
     iteration: tuple[int, ...] = ()
     caches: KvCaches = field(default_factory=KvCaches)
+
+    def note_tripped(self, plan: Plan, positions: Sequence[int]) -> None:
+        if positions:
+            self.tripped += (plan.tasks[position].name for position in positions)
+            self.empty_reductions.update(reduced_nothing(plan, positions))
+
+    def inside(self, iteration: int, *, loops: bool) -> Run:
+        """For one pass through a subgraph."""
+        return Run(
+            iteration_seed(self.seed, iteration),
+            self.variables,
+            self.probe,
+            self.checkpoint,
+            self.tripped,
+            self.empty_reductions,
+            (*self.iteration, iteration) if loops else self.iteration,
+            # A run holds on to the caches that it makes, and a loop makes them in every pass.
+            KvCaches() if loops else self.caches,
+        )
 
 
 class RunFault(GerundError):

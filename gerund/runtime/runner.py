@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,17 +16,16 @@ from gerund.graph.containers import is_container
 from gerund.graph.dtypes import FLOAT_TYPES
 from gerund.lower.caches import pasts_of
 from gerund.ops import evaluate
-from gerund.ops.core.control import is_control_flow, run_control_flow
-from gerund.ops.core.evaluation import OPERAND_ERRORS, iteration_seed
+from gerund.ops.core.control import Remainder, is_control_flow, run_control_flow
+from gerund.ops.core.evaluation import OPERAND_ERRORS
 from gerund.plan.layouts import physical_shape, to_logical, to_physical
 from gerund.plan.segments import Segment, split
 from gerund.plan.tasks import Sizes
 from gerund.runtime.api import Allocate
 from gerund.runtime.cache import ReadyPlan
 from gerund.runtime.device import Device, computes
-from gerund.runtime.empty_reductions import reduced_nothing
-from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.probe import CallProbe, Run, RunFault
+from gerund.runtime.steady_loops import finish_loop
 
 
 class GraphRunner:
@@ -143,15 +142,22 @@ class GraphRunner:
             runner = self.subgraphs[graph]
             for value, array in zip(runner.graph.inputs, arrays, strict=True):
                 _check_type(node, value, array)
-            passes = run.iteration if node.op_type == "If" else (*run.iteration, iteration)
-            seed = iteration_seed(run.seed, iteration)
-            # A run holds on to the caches that it makes, and a loop makes them in every pass.
-            caches = run.caches if node.op_type == "If" else KvCaches()
-            inner = replace(run, seed=seed, iteration=passes, caches=caches)
+            inner = run.inside(iteration, loops=node.op_type != "If")
             return list(runner.call(arrays, inner).values())
 
+        def hurry(graph: Graph, rest: Remainder) -> list[Array] | None:
+            body = self.subgraphs[graph]
+            if run.probe or body.variables or body.pasts or len(body.stages) != 1:
+                return None
+            (stage,) = body.stages
+            if not isinstance(stage, Segment) or any(v.holds_objects for v in body.graph.inputs):
+                return None
+            for value, array in zip(body.graph.inputs, rest.inputs, strict=True):
+                _check_type(node, value, array)
+            return finish_loop(body.graph, stage, self._device, run, rest)
+
         try:
-            return run_control_flow(node, inputs, call)
+            return run_control_flow(node, inputs, call, hurry)
         except OPERAND_ERRORS as error:
             raise GerundError(Code.INVALID_ARGUMENT, f"{node}: {error}") from error
 
@@ -168,9 +174,7 @@ def launch(
             tripped = ready.program.launch(slots, run.seed)
     except TaskFault as fault:
         raise RunFault(fault, plan.tasks[fault.position].name) from fault
-    if tripped:
-        run.tripped += (plan.tasks[position].name for position in tripped)
-        run.empty_reductions.update(reduced_nothing(plan, tripped))
+    run.note_tripped(plan, tripped)
 
 
 @dataclass(slots=True)
@@ -196,8 +200,8 @@ class Place:
 
 def _check_type(node: Node, value: Value, array: Array) -> None:
     """Kernels were compiled for the inferred type and rank, so data must not stray from them."""
-    rank = None if is_container(value) else value.rank
-    if array.dtype != value.dtype or rank not in (None, array.ndim):
+    has_rank = value.shape is None or len(value.shape) == array.ndim or is_container(value)
+    if array.dtype != value.dtype or not has_rank:
         raise GerundError(
             Code.INVALID_MODEL, f"{node}: expected {value}, got {array.dtype}{list(array.shape)}"
         )

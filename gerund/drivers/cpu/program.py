@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -44,13 +45,7 @@ class CpuProgram:
             assert seconds.dtype == FLOAT64 and seconds.flags.c_contiguous
             assert seconds.shape[0] >= stop and seconds.shape[1:] == (2,)
         with self._resources.lock:
-            if self._resources.closed or self._rows is None:
-                raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
-            if self._rows.refresh(self._resources.sizes) or not self._has_scratch:
-                # If this fails, the next launch must try again.
-                self._has_scratch = False
-                self._resources.pool.reserve_scratch(int(self._rows.thread_bytes))
-                self._has_scratch = True
+            self._fit()
             bases = array("Q", [0, self._resources.arena_address, *addresses_of(slots)])
             tripped: list[int] = []
             for position in self._on_host:
@@ -59,10 +54,44 @@ class CpuProgram:
                 start = position + 1
             return tripped + self._replay(start, stop, bases, seconds)
 
+    @property
+    def takes_stacks(self) -> bool:
+        return not self._on_host
+
+    def launch_stacks(
+        self, stacks: Sequence[Array], count: int, going: Array | None
+    ) -> tuple[int, Sequence[int]]:
+        with self._resources.lock:
+            self._fit()
+            firsts = [0, self._resources.arena_address, *map(address_of, stacks)]
+            strides = [0, 0, *(stack.strides[0] if len(stack) > 1 else 0 for stack in stacks)]
+            bases = np.arange(count)[:, None] * strides + firsts
+            first, step = address_of(bases), bases.strides[0]
+            pool, tripped = self._resources.pool, set[int]()
+            replay = partial(pool.replay, pool.address, self._starts[0], self._starts[-1])
+            pointers, notes = self._addresses
+            flags = None if going is None else going.reshape(count).data
+            for row in range(count):
+                if result := replay(first + row * step, pointers, notes, None):
+                    tripped.update(self._outcome(result))
+                if flags and not flags[row]:
+                    break
+            return row + 1, sorted(tripped)
+
     def release(self) -> None:
         with self._resources.lock:
             release_tasks(self._handlers)
             self._handlers, self._rows = [], None
+
+    def _fit(self) -> None:
+        """Bring the table and the scratch memory up to the latest sizes."""
+        if self._resources.closed or self._rows is None:
+            raise GerundError(Code.UNAVAILABLE, "the model has been unloaded")
+        if self._rows.refresh(self._resources.sizes) or not self._has_scratch:
+            # If this fails, the next launch must try again.
+            self._has_scratch = False
+            self._resources.pool.reserve_scratch(int(self._rows.thread_bytes))
+            self._has_scratch = True
 
     def _replay(
         self, start: int, stop: int, bases: "array[int]", seconds: Array | None
@@ -80,12 +109,18 @@ class CpuProgram:
             tripped,
             None if seconds is None else address_of(seconds),
         )
+        return self._outcome(result) if result else []
+
+    def _outcome(self, result: int) -> list[int]:
+        """Where the guard tripped in a replay that returned this."""
         if result < 0:
             handler = self._handlers[-1 - result]
             assert isinstance(handler.task, NodeTask)
-            message = f"{handler.task.node}: {handler.launch.describe_fault(pool.fault_detail)}"
+            detail = self._resources.pool.fault_detail
+            message = f"{handler.task.node}: {handler.launch.describe_fault(detail)}"
             raise TaskFault(Code.INVALID_ARGUMENT, message, -1 - result)
-        return self._tripped[:result].tolist() if result else []
+        tripped: list[int] = self._tripped[:result].tolist()
+        return tripped
 
     def _run_on_host(
         self, position: int, slots: Sequence[Array], seed: int, seconds: Array | None
