@@ -10,6 +10,7 @@ from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
 from benchmarks.loading import first_answer
 from benchmarks.ranks import two_ranks
+from benchmarks.recurrent import audio, audio_held_out, recurrent, recurrent_held_out
 from benchmarks.round_trip import round_trips
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
@@ -22,6 +23,10 @@ PARTS = (
     held_out,
     classical,
     classical_held_out,
+    recurrent,
+    recurrent_held_out,
+    audio,
+    audio_held_out,
     new_shapes,
     decoding,
     shared_steps,

@@ -26,6 +26,8 @@ FILES = {
     "whisper-tiny-encoder": "export:export",
     **dict.fromkeys(FEW_BIT_MINILMS, "few_bits:quantize"),
     "lstm": "export:export_lstm",
+    **dict.fromkeys(("silero-vad", "basic-pitch"), "audio:unpack"),
+    **dict.fromkeys(("deep-gru", "denoiser", "keyword-spotter"), "audio:export"),
     "minilm-optimized": "rewritten:optimize",
     "minilm-optimized-fp16": "rewritten:optimize",
     "resnet50-qdq": "rewritten:quantize",

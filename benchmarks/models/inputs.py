@@ -8,6 +8,12 @@ PAST_NAMES = {
     for layer in range(6)
     for part in ("key", "value")
 }
+_AUDIO_SHAPES = {
+    "silero-vad": {"input": (1, 576), "state": (2, 1, 128)},
+    "basic-pitch": {"serving_default_input_2:0": (1, 43844, 1)},
+    "denoiser": {"magnitudes": (1, 1, 257), "state": (2, 2, 1, 128)},
+    "keyword-spotter": {"waveform": (1, 16000)},
+}
 
 
 def sample_inputs(
@@ -17,6 +23,12 @@ def sample_inputs(
     rng = np.random.default_rng(seed)
     if name == "lstm":
         return {"features": rng.standard_normal((batch, length, 128), np.float32)}
+    if name == "deep-gru":
+        return {"features": rng.standard_normal((batch, length, 80), np.float32)}
+    if name in _AUDIO_SHAPES:
+        shapes = _AUDIO_SHAPES[name].items()
+        sound = {key: rng.standard_normal(shape, np.float32) / 4 for key, shape in shapes}
+        return sound | {"sr": np.array(16000)} if name == "silero-vad" else sound
     if name.startswith(("resnet50", "dinov2")):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     if name == "whisper-tiny-encoder":
