@@ -220,7 +220,7 @@ def _attend(node: Node, *given: Array | None) -> list[Array]:
         cos, sin = (inputs[i][places][:, None] for i in (Input.COS_CACHE, Input.SIN_CACHE))
         query, key = (rotated(x, cos, sin, settings.interleaved) for x in (query, key))
         # Attention reads the keys as the cache holds them.
-        key = key.astype(node.output.dtype).astype(query.dtype)
+        key = key.astype(node.input(Input.QUERY).dtype).astype(query.dtype)
 
     # From here on, positions count from the first that the past holds.
     evicted = np.array([start - _held(settings, start, past) for start in starts], INT64)

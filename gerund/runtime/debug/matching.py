@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gerund.errors import Code, GerundError
 from gerund.graph import Node, Value
 from gerund.graph.expansions import written_type
+from gerund.runtime.debug.attention_weights import is_weights_node
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.device import computes
 from gerund.wire.records import INPUT
@@ -60,7 +61,7 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
 
 
 def _types(node: Node) -> set[str]:
-    return {node.op_type, written_type(node)}
+    return {written_type(node)} if is_weights_node(node) else {node.op_type, written_type(node)}
 
 
 def _all_sites(scope: Scope, sides: Sequence[str]) -> Iterator[Site]:

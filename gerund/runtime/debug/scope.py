@@ -12,6 +12,7 @@ from gerund.graph.containers import is_container
 from gerund.graph.effects import variable_names
 from gerund.lower import mark_masks
 from gerund.plan.segments import Segment
+from gerund.runtime.debug.attention_weights import is_weights_node, weights_nodes
 from gerund.runtime.device import computes
 from gerund.runtime.runner import GraphRunner
 from gerund.wire.records import INPUT, Stats
@@ -72,6 +73,8 @@ class Scope:
 
     def sites(self, node: Node, io: str) -> list[Site]:
         """The tensors that can be had, and that are not empty in every run."""
+        if io == "input" and is_weights_node(node):
+            return []
         values = self._operands[node] if io == "input" else node.outputs
         return [
             Site(node, io, position, value)
@@ -112,8 +115,9 @@ class Scope:
                 latest[variables[node.output]] = node.output
             if node.subgraphs:
                 self._add_subgraphs(node, operands)
-            self.nodes.append(node)
-            self._operands[node] = operands
+            for shown in (*weights_nodes(node), node):
+                self.nodes.append(shown)
+                self._operands[shown] = operands
 
     def _add_subgraphs(self, node: Node, operands: list[Value | None]) -> None:
         lowered = self.tasks.get(node.name)
