@@ -27,6 +27,7 @@ COMMANDS = MappingProxyType(
         "list": "List the daemon's models.",
         "status": "Show the daemon's health and counters.",
         "infer": "Run a loaded model once.",
+        "generate": "Have a loaded model answer a prompt, or chat with it.",
         "run": "Run a model file once, without a daemon.",
         "dump": "Stream a loaded model's tensors or their statistics.",
         "overflow": "Show which operators made NaN or Inf.",

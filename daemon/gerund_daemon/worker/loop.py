@@ -195,6 +195,8 @@ class _Worker:
         if op != "describe":
             return self._debugger.control(op, fields)
         described = {"runtime": self._model.describe(), "kept_bytes": self._inference.kept_bytes}
+        text = self._model.compiled.text
+        described["has_chat_template"] = bool(text and text.chat_template)
         if self._generator:
             described["generation"] = self._generator.describe()
         if fields["plan"]:

@@ -50,6 +50,8 @@ def line(record: Record) -> str:
     if record.stats and record.stats.histogram:
         stats += f" |{sparkline(record.stats.histogram)}|"
     what = f"{label(record)}  {operator_text(record)}  {type_text(record)}"
+    if record.tokens:
+        what = f"request {record.request_ids[0]} at {record.position}  {what}"
     return f"step {record.step}  {what}  {stats}{'  recomputed' * record.recomputed}"
 
 

@@ -13,6 +13,8 @@ from gerund.wire.generation import GenerationRequest
 _BLOCK = 256
 # Below this the quotients would leave float32's range, and the likeliest token wins anyway.
 _LOWEST_TEMPERATURE = 1e-6
+# Stands for a log-probability of -inf, which JSON cannot hold.
+_IMPOSSIBLE = -9999.0
 
 
 class Sampler:
@@ -99,4 +101,5 @@ def log_probabilities(logits: Array, token: int, alternatives: int) -> list[tupl
     if count := min(alternatives, len(shifted)):
         best = np.flatnonzero(shifted >= np.partition(shifted, -count)[-count])
         best = best[np.argsort(-shifted[best], kind="stable")[:count]]
-    return [(other, float(shifted[other]) - normaliser) for other in (token, *best.tolist())]
+    tokens = (token, *best.tolist())
+    return [(one, max(float(shifted[one]) - normaliser, _IMPOSSIBLE)) for one in tokens]
