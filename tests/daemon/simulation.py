@@ -54,6 +54,8 @@ class PretendWorker:
             self._batch.append(unpack(header["inputs"], frame.payload))
             if "more" not in header:
                 await self._run()
+        elif header["op"] == "generate":
+            await self._generate(header["job"], header["max_tokens"])
         elif header["op"] == "load":
             self._load(header)
         elif "id" in header:
@@ -67,6 +69,14 @@ class PretendWorker:
             self._channel.send({"id": request["id"], "result": result})
         else:
             self._channel.send(failure(request["id"], GerundError("invalid_model", "no factor")))
+
+    async def _generate(self, job, tokens):
+        for _ in range(tokens):
+            await trio.sleep(RUN_SECONDS)
+            self._channel.send({"generated": {"answers": []}})
+        times = dict.fromkeys(("queue_time", "compute_time", "first_token_time"), 0)
+        result = {"completion_tokens": tokens, **times}
+        self._channel.send({"generated": {"answers": [(job, {"result": result})]}})
 
     async def _run(self):
         batch, self._batch = self._batch, []

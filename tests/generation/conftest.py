@@ -1,7 +1,7 @@
 import pytest
 
-from tests.daemon.harness import Daemon
 from tests.generation.support import load, tiny_decoder
+from tests.http.http_daemon import HttpDaemon
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def models():
 
 @pytest.fixture(scope="session")
 def daemon(models):
-    with Daemon("--http", "127.0.0.1:0") as daemon:
+    with HttpDaemon(admin=False) as daemon:
         for name, model in models.items():
             load(daemon, model, name)
         yield daemon

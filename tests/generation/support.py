@@ -3,6 +3,11 @@
 import numpy as np
 import onnx
 
+from gerund.wire.generation import Generated
+from gerund.wire.messages import error_of
+from gerund_client.generation import generation_call
+from tests.daemon.harness import PATIENCE
+from tests.daemon.support import Raw, info_of, paused
 from tests.runtime.decoders import WORDS, decoder, first_inputs, words
 from tests.runtime.support import run_onnxruntime
 
@@ -53,3 +58,27 @@ def assert_close(found, wanted):
 
 def usage(client, name):
     return client.inspect(name)["generation"]
+
+
+def together(daemon, name, requests):
+    """Each request's result or error. All reach the worker before its first step."""
+    with daemon.client() as client, Raw(daemon) as raw:
+        with paused(info_of(client, name).worker_pid):
+            for call_id, request in enumerate(requests, 1):
+                call = generation_call(name, request_id=str(call_id - 1), **request)
+                raw.send(call | {"id": call_id})
+            raw.settle()
+        replies = [raw.reply(call_id + 1).header for call_id in range(len(requests))]
+    return [error_of(reply) or Generated.from_wire(reply["result"]) for reply in replies]
+
+
+def records_until(subscription, tokens):
+    """The records of the steps that take so many tokens, without their ends."""
+    records = []
+    while tokens > 0:
+        record = subscription.get(PATIENCE)
+        if record.kind == "step_end":
+            tokens -= len(record.tokens)
+        else:
+            records.append(record)
+    return records

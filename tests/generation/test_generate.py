@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from gerund_client import AsyncClient
-from tests.daemon.support import fails, paused
+from tests.daemon.support import fails
 from tests.generation.support import (
     GREEDY,
     HUGE,
@@ -15,6 +15,8 @@ from tests.generation.support import (
     assert_greedy,
     peer_tensor,
     prompt_of,
+    records_until,
+    together,
     usage,
 )
 from tests.runtime.decoders import WORDS, first_inputs
@@ -40,13 +42,12 @@ def test_seven_others_change_no_token_and_no_bit_of_a_logprob(daemon, client, na
     first = 100 + 10 * options["temperature"]
     prompts = [prompt_of(n, seed=first + i) for i, n in enumerate((1, 5, 12, 13, 40, 65, 200, 9))]
     options = options | {"max_tokens": 30, "logprobs": 0}
-    with paused(client.inspect(name)["model"]["worker_pid"]):
-        streams = [client.generate(name, prompt, stream=True, **options) for prompt in prompts]
-    for stream, prompt in zip(streams, prompts, strict=True):
+    answers = together(daemon, name, [options | {"prompt": prompt} for prompt in prompts])
+    for among_others, prompt in zip(answers, prompts, strict=True):
+        stream = client.generate(name, prompt, stream=True, **options)
         pieces = list(stream)
-        (alone,) = client.generate(name, prompt, **options).choices
-        assert stream.result.choices == [alone]
-        assert [score for piece in pieces for score in piece.logprobs] == alone.logprobs
+        assert stream.result.choices == among_others.choices
+        assert [s for piece in pieces for s in piece.logprobs] == among_others.choices[0].logprobs
         assert [piece.finish_reason for piece in pieces] == [None] * 29 + ["length"]
 
 
@@ -84,22 +85,12 @@ def test_the_next_turn_reuses_the_cache_and_a_stranger_leaves_it(client, models,
     assert_greedy(models[name], turn, second.tokens)
 
 
-def test_a_long_prompt_is_read_in_pieces_while_others_go_on(client):
-    with client.subscribe("grouped", tensors=["x1"], lossless=True) as records:
-        with paused(client.inspect("grouped")["model"]["worker_pid"]):
-            streams = [
-                client.generate("grouped", prompt, max_tokens=most, stream=True, **GREEDY)
-                for prompt, most in (([1], 40), (prompt_of(700), 1))
-            ]
-            # The daemon has taken both requests once it has answered a later connection.
-            with type(client)(client.socket_path) as later:
-                later.status()
-        assert [len(list(stream)) for stream in streams] == [40, 1]
-        counts = []
-        while sum(counts) < 740:
-            if (record := records.get()).kind == "tensor":
-                counts.append(len(record.tokens))
-    assert counts[:20] == [1, 64] * 10
+def test_a_long_prompt_is_read_in_pieces_while_others_go_on(daemon, client):
+    requests = [{"prompt": [1], "max_tokens": 40}, {"prompt": prompt_of(700), "max_tokens": 1}]
+    with client.subscribe("grouped", tensors=["x1"], lossless=True) as subscription:
+        together(daemon, "grouped", [request | GREEDY for request in requests])
+        records = records_until(subscription, 740)
+    assert [len(record.tokens) for record in records[:20]] == [1, 64] * 10
 
 
 def test_inference_is_served_between_steps(client, models):
