@@ -25,6 +25,8 @@ FILES = {
     "dinov2-small": "export:export",
     "whisper-tiny-encoder": "export:export",
     **dict.fromkeys(FEW_BIT_MINILMS, "few_bits:quantize"),
+    # Its activations pass the range of float16.
+    "t5-encoder": "export:export",
     "lstm": "export:export_lstm",
     **dict.fromkeys(("silero-vad", "basic-pitch"), "audio:unpack"),
     **dict.fromkeys(("deep-gru", "denoiser", "keyword-spotter"), "audio:export"),

@@ -44,6 +44,10 @@ def export(name: str, path: Path) -> None:
     elif name == "whisper-tiny-encoder":
         model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
         module, outputs = _Call(model, lambda m, x: m(x).last_hidden_state), ["hidden"]
+    elif name == "t5-encoder":
+        model = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")
+        module = _Call(model, lambda m, x, mask: m(x, attention_mask=mask).last_hidden_state)
+        outputs, axes = ["hidden"], dict.fromkeys([*inputs, "hidden"], TOKENS)
     else:
         model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
         module = _Call(model, lambda m, x, mask: m(x, attention_mask=mask, use_cache=False).logits)

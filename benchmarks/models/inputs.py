@@ -47,7 +47,7 @@ def sample_inputs(
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.zeros_like(ids),
         }
-    if name == "distilgpt2":
+    if name in ("distilgpt2", "t5-encoder"):
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return {
         "input_ids": ids,
