@@ -17,6 +17,7 @@ class Code(StrEnum):
     UNAVAILABLE = "unavailable"
     WORKER_FAILED = "worker_failed"
     NON_FINITE = "non_finite"
+    VERIFICATION_FAILED = "verification_failed"
     VERSION_MISMATCH = "version_mismatch"
     PROTOCOL_ERROR = "protocol_error"
     INTERNAL = "internal"

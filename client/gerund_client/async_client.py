@@ -40,10 +40,13 @@ class AsyncClient(BaseClient):
         optimisation: int = 1,
         shapes: Iterable[loading.Shapes] = (),
         onnx_file: str | None = None,
+        verify: str | os.PathLike[str] | None = None,
+        tolerance: float = loading.VERIFY_TOLERANCE,
         **options: Any,
     ) -> ModelInfo:
         operation = loading.load(
-            self._endpoint, path, name, progress, optimisation, shapes, onnx_file, options
+            *(self._endpoint, path, name, progress, optimisation, shapes, onnx_file),
+            *(verify, tolerance, options),
         )
         return await self._run(operation)
 

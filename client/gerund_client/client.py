@@ -41,16 +41,20 @@ class Client(BaseClient):
         optimisation: int = 1,
         shapes: Iterable[loading.Shapes] = (),
         onnx_file: str | None = None,
+        verify: str | os.PathLike[str] | None = None,
+        tolerance: float = loading.VERIFY_TOLERANCE,
         **options: Any,
     ) -> ModelInfo:
         """Upload a model, and return when it can serve.
 
         `path` is an `.onnx` or `.gem` file, a model's folder or `hf:OWNER/NAME`. `onnx_file` picks
         among a folder's ONNX files. A model of the same name serves until then, and stays if this
-        fails. `options` are the fields of `ModelOptions`.
+        fails, as it does if the answers to the recording in `verify` differ by over `tolerance`.
+        `options` are the fields of `ModelOptions`.
         """
         operation = loading.load(
-            self._endpoint, path, name, progress, optimisation, shapes, onnx_file, options
+            *(self._endpoint, path, name, progress, optimisation, shapes, onnx_file),
+            *(verify, tolerance, options),
         )
         return self._run(operation)
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
@@ -18,8 +18,14 @@ from gerund_client.content import Content, FileContent, PiecedContent
 from gerund_client.operations import Endpoint, Operation, Receive
 from gerund_client.sources import is_on_hub, locate, stem_of
 
+if TYPE_CHECKING:
+    from gerund.format.recording import Recording
+
+# Far above what another CPU or thread count changes, and below what float16 does.
+VERIFY_TOLERANCE = 1e-3
+
 # (stage, done, total). The stages are "fetch" (in bytes, of each file), "compile", "upload" (in
-# bytes) and "start".
+# bytes), "start" and "verify" (in requests).
 Progress: TypeAlias = Callable[[str, int, int], None]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -32,15 +38,21 @@ def load(
     optimisation: int,
     shapes: Iterable[Shapes],
     onnx_file: str | None,
+    verify: str | os.PathLike[str] | None,
+    tolerance: float,
     options: dict[str, Any],
 ) -> Operation[ModelInfo]:
     path, shapes = Path(source), list(shapes)
     report = progress or (lambda stage, done, total: None)
-    request = {
+    request: Fields = {
         "op": "load",
         "model": name_from(stem_of(source)) if name is None else check_name(name),
         "options": _checked(options).to_wire(),
     }
+    recording = None
+    if verify is not None:
+        recording = yield partial(_open_recording, Path(verify))
+        request |= {"op": "load_verified", "exchanges": len(recording), "tolerance": tolerance}
     with ExitStack() as stack:
         content: Content
         if is_on_hub(source) or not (yield partial(_is_compiled, path)):
@@ -57,14 +69,18 @@ def load(
             )
         else:
             content = FileContent(stack.enter_context(_open(path)))
-        reply = yield from _upload(endpoint, request, content, report)
+        reply = yield from _upload(endpoint, request, content, recording, report)
     if error := error_of(reply):
         raise GerundError(error.code, f"cannot load {os.fspath(source)!r}: {error}")
     return ModelInfo.from_wire(reply["result"]["model"])
 
 
 def _upload(
-    endpoint: Endpoint, request: Fields, content: Content, report: Progress
+    endpoint: Endpoint,
+    request: Fields,
+    content: Content,
+    recording: "Recording | None",
+    report: Progress,
 ) -> Operation[Fields]:
     total = content.size
     if total >= SMALLEST_REUSED_BYTES:
@@ -73,6 +89,11 @@ def _upload(
     answered = False
     try:
         while wanted := (frame := (yield Receive(connection, call_id))).header.get("item"):
+            if recording and "exchange" in wanted:
+                report("verify", wanted["exchange"], len(recording))
+                exchange = yield partial(recording.__getitem__, wanted["exchange"])
+                connection.send({"id": call_id, "op": "chunk"}, exchange.to_buffers())
+                continue
             if wanted["size"]:
                 chunk = yield partial(content.read, wanted["offset"], wanted["size"])
                 connection.send({"id": call_id, "op": "chunk"}, [chunk])
@@ -104,6 +125,12 @@ def _open(path: Path) -> BufferedReader:
         from gerund.format.gem import file_error
 
         raise file_error("read", path, error) from None
+
+
+def _open_recording(folder: Path) -> "Recording":
+    from gerund.format.recording import Recording
+
+    return Recording(folder)
 
 
 def _is_compiled(path: Path) -> bool:

@@ -11,6 +11,7 @@ import structlog
 import trio
 
 from gerund.errors import Code, GerundError
+from gerund_daemon.dumps.recordings import Recordings
 from gerund_daemon.dumps.server import DumpServer
 from gerund_daemon.frontends.socket.dump_operations import dump_operations
 from gerund_daemon.frontends.socket.listener import listening
@@ -43,10 +44,10 @@ async def serve(flags: Flags, settings: Settings) -> None:
             manager = ModelManager(settings, store, nursery)
             manager.expects_models = bool(flags.loader)
             gateway = Gateway(manager)
-            dumps = DumpServer(manager)
-            manager.observers.append(dumps)
+            dumps, recordings = DumpServer(manager), Recordings(manager)
+            manager.observers.extend([dumps, recordings])
             await nursery.start(dumps.reports.keep_saving)
-            operations = model_operations(manager) | dump_operations(dumps)
+            operations = model_operations(manager) | dump_operations(dumps, recordings)
             if settings.http.address:
                 await nursery.start(import_module("gerund_daemon.frontends.http").serve, gateway)
             if settings.grpc.address:

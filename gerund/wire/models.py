@@ -98,6 +98,8 @@ class ModelInfo:
     plan_cache: dict[str, int] = field(default_factory=dict)
     # The types of operator that have no native kernel here, under "numpy" and "onnx.reference".
     slow_operators: dict[str, list[str]] = field(default_factory=dict)
+    # From a load with `verify`: how many "requests" were replayed, and their largest "error".
+    verified: Fields | None = None
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:

@@ -34,7 +34,11 @@ def connected_as(daemon, uid, groups=()):
 
 @as_root
 @pytest.mark.parametrize(
-    "op", ["load", "load_stored", "unload", "subscribe", "overflows", "overflow_report"]
+    "op",
+    [
+        *("load", "load_stored", "load_verified", "unload"),
+        *("subscribe", "overflows", "overflow_report", "record"),
+    ],
 )
 def test_who_may_infer_may_not_manage_or_look_inside(daemon, op):
     with connected_as(daemon, USER) as raw:

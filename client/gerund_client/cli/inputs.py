@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gerund.errors import Code, GerundError
+from gerund.format.recording import Recording
 from gerund.graph.dtypes import Array, dtype_named
 from gerund.runtime.api import TensorSpec
 from gerund_client.cli.parameters import FILE, Shapes, ShapesType, merged
@@ -30,9 +32,24 @@ class InputSources:
         return bool(self.singles or self.bundles or self.random)
 
     def read(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-        """The arrays for a model with these inputs, in its types. `-i` overrides `--inputs`."""
+        """The first request of `read_all`."""
+        return next(self.read_all(specs))
+
+    def read_all(self, specs: Sequence[TensorSpec]) -> Iterator[dict[str, Array]]:
+        """Each request of the recordings, or else one. `-i` overrides `--inputs`.
+
+        The arrays are for a model with these inputs, in its types.
+        """
+        files = [path for path in self.bundles if not path.is_dir()]
+        recordings = [Recording(path) for path in self.bundles if path.is_dir()]
+        tensors = _once(item for path in files for item in _read_bundle(path, specs))
+        if not recordings:
+            yield self._completed(tensors, specs)
+        for exchange in chain.from_iterable(recordings):
+            yield self._completed({**exchange.inputs, **tensors}, specs)
+
+    def _completed(self, tensors: dict[str, Any], specs: Sequence[TensorSpec]) -> dict[str, Array]:
         by_name = {spec.name: spec for spec in specs}
-        tensors = _once(item for path in self.bundles for item in _read_bundle(path, specs))
         tensors |= _once(_read_single(text, specs) for text in self.singles)
         if unknown := [name for name in [*tensors, *self.shapes] if name not in by_name]:
             raise _invalid(f"the model has no input {_quoted(unknown)}; it takes {_wanted(specs)}")
@@ -66,8 +83,8 @@ def input_options(callback: Callable[..., Any]) -> Callable[..., Any]:
         "bundles",
         multiple=True,
         type=FILE,
-        metavar="FILE",
-        help="Inputs by name from a .npz or .json file.",
+        metavar="FILE|DIR",
+        help="Inputs by name from a .npz or .json file, or a recording.",
     )
     @click.option("--random", is_flag=True, help="Make up the inputs that are not given.")
     @click.option(

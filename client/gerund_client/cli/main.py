@@ -32,6 +32,7 @@ COMMANDS = MappingProxyType(
         "dump": "Stream a loaded model's tensors or their statistics.",
         "overflow": "Show which operators made NaN or Inf.",
         "compare": "Find the first operator at which two runs diverge.",
+        "record": "Save a loaded model's requests with their answers.",
         "profile": "Show where a loaded model spends its time.",
         "bench": "Measure a loaded model's throughput and latency.",
         "completion": "Print the completion script for a shell.",

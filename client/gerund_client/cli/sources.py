@@ -21,7 +21,7 @@ from gerund_client.cli.parameters import (
     tf32_option,
     threads_option,
 )
-from gerund_client.cli.text import bytes_text, duration_text
+from gerund_client.cli.text import bytes_text, counted, duration_text
 
 _DEFAULTS = ModelOptions()
 _OPTIONS = (
@@ -90,6 +90,8 @@ def load_source(
                 doing(fetching_text(source, done, total))
             elif stage == "upload":
                 doing(f"Uploading {source}: {bytes_text(done)} of {bytes_text(total)}")
+            elif stage == "verify":
+                doing(f"Verifying {source}: {done:,} of {total:,} requests")
             else:
                 doing(f"Compiling {source}" if stage == "compile" else f"Starting {name or source}")
 
@@ -104,6 +106,9 @@ def fetching_text(source: Path, done: int, total: int) -> str:
 
 def report_loaded(app: App, model: ModelInfo, seconds: float) -> None:
     app.data(model.to_wire())
+    if model.verified:
+        requests = counted(model.verified["requests"], "recorded request")
+        app.say(f"Verified on {requests}; the largest error is {model.verified['error']:.3g}")
     app.say(f"Loaded {model.name} on {model.options.device} in {duration_text(seconds)}")
     for place, operators in model.slow_operators.items():
         verb = "runs" if len(operators) == 1 else "run"

@@ -1,6 +1,6 @@
 """One load of a model: its queue, and the worker that is kept running for it."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.models import ModelInfo
 from gerund_daemon.models.launch import is_mpi_group
 from gerund_daemon.models.observer import Observer
@@ -122,12 +122,12 @@ class Deployment:
                 raise GerundError(self._error.code, self._error.message)
             await self._changed.wait()
 
-    async def ask(self, op: str, fields: Fields) -> Fields:
+    async def ask(self, op: str, fields: Fields, buffers: Sequence[Buffer] = ()) -> Fields:
         while self._worker is None:
             if self.state == "failed":
                 raise self._failure()
             await self._changed.wait()
-        return await self._worker.ask(op, fields)
+        return await self._worker.ask(op, fields, buffers)
 
     def tell(self, op: str, fields: Fields) -> None:
         if self._worker:

@@ -19,6 +19,7 @@ from gerund.wire.models import ModelInfo, ModelOptions, check_name
 from gerund_daemon.models.deployment import Deployment, Site, stored_info
 from gerund_daemon.models.spare import WorkerSupply
 from gerund_daemon.models.store import ModelRecord, Store
+from gerund_daemon.models.verification import Verification
 from gerund_daemon.serving.budget import Budget
 from gerund_daemon.serving.counters import Counters
 from gerund_daemon.system.settings import Settings, over_limit
@@ -133,6 +134,7 @@ class ModelManager:
         size: int,
         options: ModelOptions,
         upload: Callable[[ModelRecord], Awaitable[None]],
+        verification: Verification | None = None,
     ) -> ModelInfo:
         """`upload` fills the record's file. Until the new model can serve, the old one does."""
         self._check_load(check_name(name), size, options)
@@ -140,7 +142,7 @@ class ModelManager:
         async with self._candidate(record) as deployment:
             await trio.to_thread.run_sync(self.store.reserve, record)
             await upload(record)
-            return await self._put_in_service(deployment)
+            return await self._put_in_service(deployment, verification)
 
     async def load_recent(
         self,
@@ -149,6 +151,7 @@ class ModelManager:
         options: ModelOptions,
         checksum: str,
         found: Callable[[], Awaitable[None]],
+        verification: Verification | None = None,
     ) -> ModelInfo | None:
         """As `load`, from a recent file with this checksum. None if there is no whole one."""
         self._check_load(check_name(name), size, options)
@@ -158,18 +161,22 @@ class ModelManager:
         async with self._candidate(record) as deployment:
             await found()
             try:
-                return await self._put_in_service(deployment)
+                return await self._put_in_service(deployment, verification)
             except GerundError as error:
                 if error.code not in (Code.INVALID_MODEL, Code.VERSION_MISMATCH):
                     raise
         return None
 
-    async def _put_in_service(self, deployment: Deployment) -> ModelInfo:
+    async def _put_in_service(
+        self, deployment: Deployment, verification: Verification | None
+    ) -> ModelInfo:
         deployment.file_complete.set()
         await trio.to_thread.run_sync(self.store.sync_file, deployment.record)
         await deployment.wait_ready()
         limit = self.settings.limits.recent_files_bytes
         await trio.to_thread.run_sync(self.store.remember, deployment.record, limit)
+        if verification:
+            await verification.run(deployment, self._serving.get(deployment.name))
         async with self._lock(deployment.name):
             await self._promote(deployment)
         return deployment.info()

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 import trio
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import result_of
 from gerund_daemon.serving.channel import Channel
 from gerund_daemon.serving.jobs import Job
@@ -51,13 +51,13 @@ class Worker:
     def tell(self, op: str, fields: Fields) -> None:
         self._channel.send({**fields, "op": op})
 
-    async def ask(self, op: str, fields: Fields) -> Fields:
+    async def ask(self, op: str, fields: Fields, buffers: Sequence[Buffer] = ()) -> Fields:
         """The worker answers between runs."""
         question = next(self._ids)
         self._questions[question], answer = trio.open_memory_channel[Fields](1)
         try:
             if not self._gone:
-                self._channel.send({**fields, "id": question, "op": op})
+                self._channel.send({**fields, "id": question, "op": op}, buffers)
                 self._owe(1, trio.current_time())
                 return result_of(await answer.receive())
         except trio.EndOfChannel:

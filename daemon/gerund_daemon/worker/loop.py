@@ -141,7 +141,7 @@ class _Worker:
             self._generate(batch[0].header)
             return
         if batch[0].header["op"] != "infer":
-            self._answer(batch[0].header)
+            self._answer(batch[0].header | {"payload": batch[0].payload})
             return
         while "more" in batch[-1].header:
             batch.append(next(frames))

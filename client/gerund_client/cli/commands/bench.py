@@ -1,5 +1,6 @@
 """`gectl bench`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +11,8 @@ from typing import Any
 import click
 import numpy as np
 
+from gerund.wire.models import Outputs
+from gerund_client import Client
 from gerund_client.cli.app import App, command
 from gerund_client.cli.inputs import InputSources, input_options
 from gerund_client.cli.load_generator import Timings, generate_load
@@ -67,17 +70,20 @@ def main(
 ) -> int:
     """Measure the throughput and latency of the loaded model NAME, as its clients see them.
 
-    Without input files, the inputs are made up. The status is 1 if any request failed.
+    Without input files, the inputs are made up. A recording's requests are sent in turn. The
+    status is 1 if any request failed.
     """
     with ExitStack() as stack, app.working(f"Warming up {name}") as doing:
         clients = [stack.enter_context(app.connect()) for _ in range(concurrency)]
         if not (sources.singles or sources.bundles):
             sources = replace(sources, random=True)
-        inputs = sources.read(input_specs(clients[0], name, timeout))
-        senders = [
-            partial(client.infer, name, inputs, outputs=list(only) or None, timeout=timeout)
-            for client in clients
-        ]
+        traffic = list(sources.read_all(input_specs(clients[0], name, timeout)))
+        turns = itertools.cycle(traffic)
+
+        def send(client: Client) -> Outputs:
+            return client.infer(name, next(turns), outputs=list(only) or None, timeout=timeout)
+
+        senders = [partial(send, client) for client in clients]
         generate_load(senders, seconds=warmup, requests=math.inf, progress=lambda _: None)
         timings = generate_load(
             senders,
@@ -85,8 +91,9 @@ def main(
             requests=requests or math.inf,
             progress=lambda done: doing(f"Measuring {name}: {counted(done, 'request')}"),
         )
-    shapes = {key: array.shape for key, array in inputs.items()}
+    shapes = {key: array.shape for key, array in traffic[0].items()}
     result = {"model": name, "concurrency": concurrency, "shapes": shapes, **_summarise(timings)}
+    result["distinct_requests"] = len(traffic)
     app.data(result)
     _show(app, result)
     return 1 if timings.failures else 0
@@ -111,10 +118,12 @@ def _summarise(timings: Timings) -> dict[str, Any]:
 
 def _show(app: App, result: dict[str, Any]) -> None:
     batch = result.get("mean_batch_size", 1)
+    inputs = ", ".join(f"{name} {shape_text(shape)}" for name, shape in result["shapes"].items())
+    if result["distinct_requests"] > 1:
+        inputs = f"{result['distinct_requests']:,} recorded requests in turn, the first {inputs}"
     app.facts(
         {
-            "Inputs": ", ".join(f"{k} {shape_text(s)}" for k, s in result["shapes"].items())
-            or None,
+            "Inputs": inputs or None,
             "Requests": f"{result['requests']:,} in {duration_text(result['seconds'])}, "
             f"from {counted(result['concurrency'], 'client')}",
             "Failed": ", ".join(f"{n:,} {code}" for code, n in result["failures"].items()) or None,

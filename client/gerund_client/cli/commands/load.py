@@ -11,9 +11,11 @@ from gerund_client import Client
 from gerund_client.cli.app import ANSWER_SECONDS, App, command
 from gerund_client.cli.parameters import (
     FILE,
+    FiniteRange,
     complete_model,
 )
 from gerund_client.cli.sources import load_options, load_source, report_loaded
+from gerund_client.loading import VERIFY_TOLERANCE
 
 _STARTUP_SECONDS = 3
 
@@ -27,6 +29,20 @@ _STARTUP_SECONDS = 3
     shell_complete=complete_model,
     help="In place of SOURCE: start a model that the daemon has, as it was stored.",
 )
+@click.option(
+    "--verify",
+    type=FILE,
+    metavar="DIR",
+    help="First replay this recording, and keep the old model if the answers differ.",
+)
+@click.option(
+    "--tolerance",
+    type=FiniteRange(min=0, min_open=True),
+    default=VERIFY_TOLERANCE,
+    show_default=True,
+    metavar="L2",
+    help="The relative L2 error that --verify allows in an output.",
+)
 @load_options
 def main(app: App, file: Path | None, name: str | None, stored: str | None, **options: Any) -> None:
     """Load SOURCE into the daemon, and return when it can serve.
@@ -38,6 +54,8 @@ def main(app: App, file: Path | None, name: str | None, stored: str | None, **op
         _refuse_other_parameters()
     elif file is None:
         raise click.UsageError("name a SOURCE to load, or a model with --stored")
+    elif options["verify"] is None and options["tolerance"] != VERIFY_TOLERANCE:
+        raise click.UsageError("--tolerance needs --verify")
     with _when_up(app) as client:
         if file is not None:
             load_source(app, client, file, name, options)

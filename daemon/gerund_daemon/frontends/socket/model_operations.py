@@ -1,5 +1,6 @@
 """The operations on models, other than `infer`, which the connection relays itself."""
 
+import math
 from collections import deque
 from functools import partial
 
@@ -12,6 +13,7 @@ from gerund.wire.models import ModelOptions
 from gerund_daemon.frontends.socket.calls import CHUNKS_AHEAD, Call, Operation
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.models.store import ModelRecord
+from gerund_daemon.models.verification import Verification
 
 _CHUNK_BYTES = 4 << 20
 
@@ -19,6 +21,7 @@ _CHUNK_BYTES = 4 << 20
 def model_operations(manager: ModelManager) -> dict[str, Operation]:
     return {
         "load": Operation(partial(_load, manager), admin=True),
+        "load_verified": Operation(partial(_load_verified, manager), admin=True),
         "load_stored": Operation(partial(_load_stored, manager), admin=True),
         "unload": Operation(partial(_unload, manager), admin=True),
         "list": Operation(partial(_list, manager), admin=False),
@@ -27,14 +30,30 @@ def model_operations(manager: ModelManager) -> dict[str, Operation]:
     }
 
 
-async def _load(manager: ModelManager, call: Call) -> Fields:
+async def _load_verified(manager: ModelManager, call: Call) -> Fields:
+    """An op of its own, since an older daemon would ignore a field and load without checking."""
+    if not 0 < (tolerance := required(call.fields, "tolerance", float)) < math.inf:
+        raise GerundError(Code.INVALID_ARGUMENT, f"tolerance must be above 0, not {tolerance}")
+    exchanges = call.exchanges("exchanges", manager.settings.limits.io_timeout)
+    verification = Verification(exchanges, tolerance)
+    result = await _load(manager, call, verification)
+    result["model"]["verified"] = {"requests": verification.requests, "error": verification.error}
+    return result
+
+
+async def _load(
+    manager: ModelManager, call: Call, verification: Verification | None = None
+) -> Fields:
     name, size = required(call.fields, "model", str), required(call.fields, "size", int)
     options = ModelOptions.from_wire(optional(call.fields, "options", dict) or {})
     info = None
     if (checksum := optional(call.fields, "checksum", str)) is not None:
         nothing_wanted = partial(call.send, {"offset": size, "size": 0})
-        info = await manager.load_recent(name, size, options, checksum, nothing_wanted)
-    info = info or await manager.load(name, size, options, partial(_upload, manager, call))
+        info = await manager.load_recent(
+            name, size, options, checksum, nothing_wanted, verification
+        )
+    upload = partial(_upload, manager, call)
+    info = info or await manager.load(name, size, options, upload, verification)
     return {"model": info.to_wire()}
 
 
@@ -46,13 +65,7 @@ async def _upload(manager: ModelManager, call: Call, record: ModelRecord) -> Non
 
     async def store_next() -> None:
         offset, size = asked.popleft()
-        try:
-            with trio.fail_after(limits.io_timeout):
-                chunk = await call.chunks.receive()
-        except trio.TooSlowError:
-            raise GerundError(
-                Code.DEADLINE_EXCEEDED, f"the upload stalled; io_timeout is {limits.io_timeout:g} s"
-            ) from None
+        chunk = await call.next_chunk(limits.io_timeout)
         if len(chunk) != size:
             raise GerundError(Code.INVALID_ARGUMENT, f"a chunk has {len(chunk)} bytes, not {size}")
         await trio.to_thread.run_sync(manager.store.write, record, offset, chunk)

@@ -18,9 +18,12 @@ from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import LoadedModel, new_seed
 from gerund.runtime.probe import RunFault
 from gerund.wire.codec import Fields
+from gerund.wire.exchanges import Exchange
 from gerund.wire.models import ModelOptions
 from gerund_daemon.worker.debug.decoder_runs import DecoderRuns
 from gerund_daemon.worker.debug.dump_steps import Step
+from gerund_daemon.worker.debug.recorders import Recorders
+from gerund_daemon.worker.debug.replays import Replays
 from gerund_daemon.worker.debug.subscribers import Subscribers
 from gerund_daemon.worker.debug.triage import Emit, Triage, Verdict
 
@@ -40,6 +43,7 @@ class Debugger:
         self._watchlist = watchlist = Watchlist(model)
         self._subscribers = Subscribers(watchlist, emit)
         self._triage = Triage(watchlist, options, emit)
+        self._recorders, self._replays = Recorders(emit), Replays(model, emit)
         self._unsent: list[Step] = []
 
     def run(
@@ -81,6 +85,8 @@ class Debugger:
             if step:
                 self._subscribers.count(step)
                 self._unsent.append(step)
+            if result and not failure:
+                self._recorders.note(inputs, variables, result, request_ids)
             if incident:
                 verdicts = self._triage.judge(incident, result, request_ids)
                 if step:
@@ -102,6 +108,10 @@ class Debugger:
         if op == "cleared":
             self._triage.start_afresh()
             return {}
+        if op in ("record", "unrecord"):
+            return self._recorders.control(op, fields)
+        if op in ("replay", "sketch", "locate"):
+            return self._replays.answer(op, Exchange.from_buffer(fields["payload"]), fields)
         return self._subscribers.control(op, fields)
 
 
