@@ -33,10 +33,8 @@ from gerund.ops.core.operator import dtype_of
 
 OP_TYPES = frozenset({"MatMulNBits"})
 
-# The heights of the register tiles that read packed records.
-_HEIGHTS = (4, 2, 1)
-# From this many of the tallest register tiles up, it pays to widen the records first.
-_TILES_TO_WIDEN = 3
+# The most rows of a register tile that reads packed records.
+_PACKED_ROWS = 4
 # A widened chunk of a panel stays in L1 while all rows pass over it, and they stay in L2.
 _CHUNK_BYTES = 16 << 10
 _RESIDENT_BYTES = 192 << 10
@@ -86,11 +84,8 @@ class _Tile:
         self.rows = (a.rows - first_row).at_most(a.block_rows)
         self._stride = a.blocks * method.staged_bytes
         self._staged = a.staged.of(np.uint8) + first_row * self._stride
-        self._widens = self.rows >= _TILES_TO_WIDEN * method.tallest
-        passes = select(self._widens, self.rows // method.tallest, 0)
-        rest = self.rows - passes * method.tallest
-        for height in _HEIGHTS:
-            passes, rest = passes + rest // height, rest % height
+        self._widens = self.rows >= method.rows_to_widen
+        passes = self.rows.ceil_div(select(self._widens, k.index(method.tallest), _PACKED_ROWS))
         # Each pass over a chunk prefetches its share of every record of the next one.
         size = method.panels.record_bytes
         self._share = k.index(size).ceil_div(passes)
@@ -102,22 +97,29 @@ class _Tile:
             sums.store(row * method.panels.width, k.zeros(method.panels.width))
         for first in k.range(0, a.blocks, a.chunk):
             chunk = _Chunk(panel * a.blocks, first, (first + a.chunk).at_most(a.blocks))
-            done, ahead = k.variable(0), k.variable(self._distance)
             with k.when(self._widens):
                 for block in k.range(first, chunk.stop):
                     method.widen(k, self._packed(chunk, block), self._widened(chunk, block))
-            for height, widened in ((method.tallest, True), *((h, False) for h in _HEIGHTS)):
-                stop = select(self._widens | (not widened), self.rows - height + 1, 0)
-                for row in k.range(done.value, stop, height):
-                    starts = [self._staged + (row + i) * self._stride for i in range(height)]
-                    starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
-                    records = self._records(chunk, ahead.value, widened)
-                    method.add(k, starts, records, sums + row * method.panels.width, widened)
-                    done.value, ahead.value = row + height, ahead.value + self._share
+                self._passes(chunk, sums, True)
+            with k.otherwise():
+                self._passes(chunk, sums, False)
+
+    def _passes(self, chunk: _Chunk, sums: Pointer, widened: bool) -> None:
+        k, method = self._k, self._method
+        done, ahead = k.variable(0), k.variable(self._distance)
+        tallest = method.tallest if widened else _PACKED_ROWS
+        for height in (tallest, *(h for h in (4, 2, 1) if h < tallest)):
+            for row in k.range(done.value, self.rows - height + 1, height):
+                starts = [self._staged + (row + i) * self._stride for i in range(height)]
+                starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
+                records = self._records(chunk, ahead.value, widened)
+                method.add(k, starts, records, sums + row * method.panels.width, widened)
+                done.value, ahead.value = row + height, ahead.value + self._share
 
     def _records(self, chunk: _Chunk, ahead: Val, widened: bool) -> Records:
-        lines = -(-self._method.panels.record_bytes // _LINE)
-        prefetches = -(-lines // _TILES_TO_WIDEN) if widened else lines
+        method = self._method
+        fewest_passes = -(-method.rows_to_widen // method.tallest) if widened else 1
+        prefetches = -(-method.panels.record_bytes // (_LINE * fewest_passes))
         step = self._share.ceil_div(prefetches)
         for block in self._k.range(chunk.first, chunk.stop):
             record = self._packed(chunk, block)
@@ -180,15 +182,18 @@ class FewBitMatMul:
         pack = partial(panels.pack, matrix, operands)
         self._records = context.pack(("few bits", panels, matrix), sources, pack)
 
-        method: Sums = FloatSums.on(machine, panels)
-        stage: Spec[StageArguments] = PadRows(source, block)
+        method: Sums = FloatSums(panels)
+        is_ragged = bool(matrix.depth % block)
+        stage: Spec[StageArguments] | None = None
         if form.rounds_rows:
             method = by_bytes = ByteSums.on(machine, panels)
-            is_ragged = bool(matrix.depth % block)
             stage = RoundRows(source, block, matrix.bits, by_bytes.sum_factor, is_ragged)
+        elif is_ragged or source != FLOAT32:
+            stage = PadRows(source, block)
         gate = RowExpression.of(form.gate, node) if form.gate else None
         self._spec = MultiplyPanels(method, gate, RowExpression.of(form.epilogue, node))
-        self._stage, self._multiply = context.compile(stage), context.compile(self._spec)
+        self._stage = context.compile(stage) if stage else None
+        self._multiply = context.compile(self._spec)
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, output, spec = inputs[0], outputs[0], self._spec
@@ -226,7 +231,7 @@ class FewBitMatMul:
             widened=chunk * method.widened_bytes // 4, sums=group * panel_sums
         )
         product = ProductArguments(
-            staged=Ref.scratch(),
+            staged=Ref.scratch() if self._stage else Ref.input(0),
             records=Ref.packed(self._records),
             output=Ref.output(),
             gate=gate,
@@ -241,10 +246,10 @@ class FewBitMatMul:
             chunk=pick(rows > 1, chunk, blocks),
             sums_start=starts["sums"],
         )
-        phases = [
-            self._stage.phase(tiles, staging),
-            self._multiply.phase(row_blocks * groups, product),
-        ]
+        multiply = self._multiply.phase(row_blocks * groups, product)
+        if not self._stage:
+            return CpuLaunch([multiply], thread_bytes=thread_bytes)
+        phases = [self._stage.phase(tiles, staging), multiply]
         return CpuLaunch(phases, rows * row_bytes, thread_bytes)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from gerund.drivers.cpu.dsl import Code, Pointer, Val, Variable, fma
 from gerund.drivers.cpu.kernels.few_bits.panels import VECTORS, Panels, load_row, store_row
 from gerund.drivers.cpu.kernels.few_bits.staging import TRAILER_BYTES
-from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, pinned
+from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTile, pinned
 from gerund.drivers.cpu.machine import Machine
 from gerund.graph.dtypes import FLOAT32, INT32
 
@@ -55,7 +55,11 @@ class Sums(Protocol):
 
     @property
     def tallest(self) -> int:
-        """The rows of a tile that reads widened records."""
+        """The most rows of a tile that reads widened records."""
+
+    @property
+    def rows_to_widen(self) -> int:
+        """From this many rows up, it pays to widen the records first."""
 
     def widen(self, k: Code, record: Pointer, target: Pointer) -> None:
         """Do once, for many rows, what every tile would do to the weights."""
@@ -69,11 +73,8 @@ class Sums(Protocol):
 @dataclass(frozen=True)
 class FloatSums:
     panels: Panels
-    tallest: int
-
-    @staticmethod
-    def on(machine: Machine, panels: Panels) -> "FloatSums":
-        return FloatSums(panels, machine.registers * 3 // 8)
+    tallest: int = TILE_ROWS
+    rows_to_widen: int = 5
 
     @property
     def staged_bytes(self) -> int:
@@ -147,6 +148,10 @@ class ByteSums:
     @property
     def widened_bytes(self) -> int:
         return self._widened.record_bytes
+
+    @property
+    def rows_to_widen(self) -> int:
+        return 3 * self.tallest
 
     @property
     def sum_factor(self) -> int:
