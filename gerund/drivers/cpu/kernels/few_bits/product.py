@@ -91,6 +91,16 @@ class _Tile:
         self._share = k.index(size).ceil_div(passes)
         self._distance = select(passes > 1, a.chunk.ceil_div(STREAMS) * size, _STREAM_AHEAD)
 
+    def start_streams(self, panel: Val) -> None:
+        """Prefetch what lies before the passes' own prefetches, all at once."""
+        a, panels = self._a, self._method.panels
+        for offset in self._k.range(0, _STREAM_AHEAD, _LINE):
+            for stream in range(STREAMS):
+                record = panels.record(
+                    a.records.of(np.uint8), a.stream_bytes, panel * a.blocks + stream
+                )
+                record.prefetch(offset)
+
     def add_up(self, panel: Val, sums: Pointer) -> None:
         k, method, a = self._k, self._method, self._a
         for row in k.range(self.rows):
@@ -150,9 +160,11 @@ class MultiplyPanels:
         first_row, first_column = row_block * a.block_rows, group * a.group_columns
         breadth = (a.columns - first_column).at_most(a.group_columns)
         tile, sums = _Tile(k, self.method, a, first_row), k.thread_scratch(FLOAT32) + a.sums_start
-        rows = tile.rows
+        rows, first_panel = tile.rows, first_column // width * matrices
+        with k.when((k.previous_tile < 0) | (k.previous_tile != k.tile - 1)):
+            tile.start_streams(first_panel)
         for panel in k.range(breadth.ceil_div(width) * matrices):
-            tile.add_up(first_column // width * matrices + panel, sums + panel * rows * width)
+            tile.add_up(first_panel + panel, sums + panel * rows * width)
 
         epilogue = self.epilogue.emit(k, a.epilogue)
         gate = self.gate.emit(k, a.gate) if self.gate else None
