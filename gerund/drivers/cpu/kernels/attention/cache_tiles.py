@@ -31,7 +31,7 @@ _MOST_SUMS = 8
 # The queries of one token that share each load of a key or a value.
 _MOST_QUERIES = 4
 # How many positions ahead of a block's start the prefetches are.
-_LEAD = 40
+_LEAD = 24
 _LINE_BYTES = 64
 # What a tile notes of each token: the addresses of its head's keys and values, the positions that
 # it sees, and the number of its first head's row of scores.
