@@ -1,17 +1,24 @@
 """The native kernels for weights of a few bits."""
 
+from dataclasses import dataclass
+
 import ml_dtypes
 import numpy as np
 import pytest
 
-from gerund import Session
+from gerund.compiler import compile_model
 from gerund.drivers.cpu.backend import Backend
+from gerund.drivers.cpu.dsl import shuffle
 from gerund.drivers.cpu.jit import write_tile
+from gerund.drivers.cpu.kernels.few_bits import sums
 from gerund.drivers.cpu.kernels.few_bits.panels import Panels
 from gerund.drivers.cpu.kernels.few_bits.product import MultiplyPanels
 from gerund.drivers.cpu.kernels.few_bits.sums import ByteSums
+from gerund.drivers.cpu.kernels.matmul.integer_dots import Dot, byte_dot
 from gerund.drivers.cpu.parts.row_operands import RowExpression
 from gerund.graph.dtypes import BFLOAT16, FLOAT32
+from gerund.runtime.api import LoadOptions
+from gerund.runtime.model import LoadedModel
 from tests.drivers.few_bit_models import Layers
 from tests.drivers.harness import run_node
 from tests.drivers.test_cpu_targets import TARGETS
@@ -118,24 +125,47 @@ def test_a_bad_number_trips_the_guard_and_spoils_only_its_row(level, bad):
     assert np.isfinite(run.outputs[0]).sum(axis=1).tolist() == [20, 20, 20, 0, 20]
 
 
-def test_one_plan_serves_any_number_of_rows():
+def test_few_plans_serve_any_number_of_rows():
     layers = Layers()
     model = layers.model(
         layers.product("y", "x", 64, 300, True), {"x": normal(1, 64)}, dims={"x": ["n", 64]}
     )
-    with Session() as session:
-        session.add_graph(0, model)
-        for rows in (2, 8, 0, 1, 500, 13):
+    with LoadedModel(compile_model(model), LoadOptions(threads=2)) as loaded:
+        for rows in (2, 8, 3, 500, 13, 1, 0):
             inputs = {"x": normal(rows, 64)}
-            found = session.run_graph(0, inputs)["y"]
+            found = loaded.run(inputs).outputs["y"]
             np.testing.assert_allclose(found, reference(model, inputs)[0], atol=1e-4)
+        assert loaded.plan_cache()["misses"] <= 3
+
+
+@dataclass(frozen=True)
+class SpelledOutDot(Dot):
+    """`vpdpbusd` or `sdot` as their manuals define them."""
+
+    def emit(self, k, left, right, total):
+        products = left.view(self.left).to(np.int32) * right.view(self.right).to(np.int32)
+        return sum((shuffle(products, range(i, 4 * k.lanes, 4)) for i in range(4)), total)
+
+
+@pytest.mark.parametrize(
+    ("target", "zeros"), [("arm64", "packed"), ("arm64", None), ("avx512", None)]
+)
+def test_the_dot_instructions_of_other_processors_would_give_the_same_bits(
+    target, zeros, monkeypatch
+):
+    model, inputs = plain(Layers(8, 16, zeros=zeros), 48, 37)
+    (wanted,), dot = run_native(model, inputs).outputs, byte_dot(TARGETS[target][0])
+    monkeypatch.setattr(
+        sums, "byte_dot", lambda _: SpelledOutDot(dot.left, dot.right, dot.intrinsic)
+    )
+    assert run_native(model, inputs).outputs[0].tobytes() == wanted.tobytes()
 
 
 @pytest.mark.parametrize(("target", "instruction"), [("arm64", "sdot"), ("avx512", "vpdpbusd")])
 def test_other_processors_use_their_dot_instruction(target, instruction):
     machine, (node,) = TARGETS[target][0], tasks(lowered(plain(Layers(), 32, 8)[0]))
-    sums = ByteSums.on(machine, Panels(2 * machine.lanes, 8, 32, FLOAT32, None))
-    spec = MultiplyPanels(sums, None, RowExpression.of(node.form.epilogue, node))
+    method = ByteSums.on(machine, Panels(2 * machine.lanes, 8, 32, FLOAT32, None))
+    spec = MultiplyPanels(method, None, RowExpression.of(node.form.epilogue, node))
     assembly = Backend(machine).assembly(write_tile(spec, machine, True))
     assert instruction in assembly
     assert "vpmaddubsw" not in assembly

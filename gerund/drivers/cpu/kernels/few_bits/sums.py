@@ -7,7 +7,6 @@ or not the weights were widened first. So a row's result never depends on the ot
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from types import MappingProxyType
 from typing import Protocol
 
 import numpy as np
@@ -15,25 +14,11 @@ import numpy as np
 from gerund.drivers.cpu.dsl import Code, Pointer, Val, Variable, fma
 from gerund.drivers.cpu.kernels.few_bits.panels import VECTORS, Panels, load_row, store_row
 from gerund.drivers.cpu.kernels.few_bits.staging import TRAILER_BYTES
+from gerund.drivers.cpu.kernels.matmul.integer_dots import PAIR_SUMS, Dot, byte_dot
 from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTile, pinned
 from gerund.drivers.cpu.machine import Machine
 from gerund.graph.dtypes import FLOAT32, INT32
 
-# By lanes: the feature that an instruction needs, and LLVM's name for it.
-_FUSED_DOTS = MappingProxyType(
-    {
-        16: ("avx512vnni", "llvm.x86.avx512.vpdpbusd.512"),
-        8: ("avxvnni", "llvm.x86.avx512.vpdpbusd.256"),
-        4: ("dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8"),
-    }
-)
-_PAIR_SUMS = MappingProxyType(
-    {
-        16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-        8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-        4: ("ssse3", "llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd"),
-    }
-)
 # A step is four weights of each column. Eight steps of two products of 15 and 127 fit an int16.
 _RUN_STEPS = 8
 
@@ -128,18 +113,17 @@ class ByteSums:
 
     panels: Panels
     tallest: int
-    # An intrinsic that adds four products to each lane. Or two, that add pairs of products of bytes
-    # and then of int16. Or none.
-    intrinsics: tuple[str, ...]
-    # What is taken from the weights to make them fit an instruction for signed bytes.
-    shift: int
+    # None on a processor that cannot multiply bytes.
+    dot: Dot | None
 
     @staticmethod
     def on(machine: Machine, panels: Panels) -> "ByteSums":
-        choices = _FUSED_DOTS[machine.lanes], _PAIR_SUMS[machine.lanes]
-        feature, *names = next((c for c in choices if machine.has(c[0])), ("",))
-        shift = 128 if feature == "dotprod" and panels.bits == 8 else 0
-        return ByteSums(panels, machine.registers // 4, tuple(names), shift)
+        return ByteSums(panels, machine.registers // 4, byte_dot(machine))
+
+    @property
+    def _shift(self) -> int:
+        """What is taken from the weights to fit them to an instruction for signed bytes."""
+        return 128 if self.dot and self.dot.left == np.int8 and self.panels.bits == 8 else 0
 
     @property
     def staged_bytes(self) -> int:
@@ -156,7 +140,7 @@ class ByteSums:
     @property
     def sum_factor(self) -> int:
         """For the sums of the rows' blocks, which take the zero points off."""
-        return self.shift - self.panels.middle if self.panels.zeros is None else -1
+        return self._shift - self.panels.middle if self.panels.zeros is None else -1
 
     @property
     def _widened(self) -> Panels:
@@ -185,7 +169,7 @@ class ByteSums:
                 row_scale, row_sum = trailer[0], trailer[1]
                 for vector, total in enumerate(load_row(k, target)):
                     dot = dots[row][vector].value.to(FLOAT32)
-                    dot = fma(zeros[vector] - self.shift, row_sum, dot) if zeros else dot + row_sum
+                    dot = fma(zeros[vector] - self._shift, row_sum, dot) if zeros else dot + row_sum
                     target.store(vector * k.lanes, fma(dot, scales[vector] * row_scale, total))
 
     def _runs(self, k: Code) -> Iterator[tuple[Val, int]]:
@@ -207,7 +191,7 @@ class ByteSums:
     def _dots(
         self, k: Code, panels: Panels, record: Pointer, rows: Sequence[Pointer]
     ) -> list[list[Variable]]:
-        by_pairs = len(self.intrinsics) == 2
+        by_pairs = self.dot and self.dot.may_saturate
         # Pairs of whole bytes would saturate, so those are multiplied a half at a time.
         halves = 2 if by_pairs and self.panels.bits == 8 else 1
         totals = [[k.variable(k.zeros(dtype=INT32)) for _ in range(VECTORS)] for _ in rows]
@@ -224,21 +208,22 @@ class ByteSums:
                         for cell, vector in zip(cells, weights, strict=True):
                             cell.value = self._multiply_add(k, vector, x, cell.value)
                 if by_pairs:
+                    *_, of_words = PAIR_SUMS[k.lanes]
                     for total, part in zip(chain(*totals), chain(*parts), strict=True):
                         pairs = part.value.view(np.int16)
                         factor = pairs.like(16**half)
-                        total.value += k.call(self.intrinsics[1], INT32, k.lanes, pairs, factor)
+                        total.value += k.call(of_words, INT32, k.lanes, pairs, factor)
         return totals
 
     def _multiply_add(self, k: Code, weights: Val, x: Val, total: Val) -> Val:
-        if not self.intrinsics:
+        if self.dot is None:
             for place in range(0, 32, 8):
                 total += (weights >> place & 255).to(INT32) * (x << 24 - place >> 24)
             return total
-        operands = (weights ^ self.shift * 0x01010101).view(np.uint8), x.view(np.int8)
-        if len(self.intrinsics) == 1:
-            return k.call(self.intrinsics[0], INT32, k.lanes, total, *operands)
-        pairs = k.call(self.intrinsics[0], np.int16, 2 * k.lanes, *operands)
+        if not self.dot.may_saturate:
+            return self.dot.emit(k, weights ^ self._shift * 0x01010101, x, total)
+        _, of_bytes, _ = PAIR_SUMS[k.lanes]
+        pairs = k.call(of_bytes, np.int16, 2 * k.lanes, weights.view(np.uint8), x.view(np.int8))
         return pinned((total.view(np.int16) + pairs).view(INT32))
 
 

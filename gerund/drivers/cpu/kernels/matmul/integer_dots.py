@@ -20,7 +20,7 @@ _BYTE_DOTS = (
     (8, "avxvnni", _U8, "llvm.x86.avx512.vpdpbusd.256"),
     (4, "dotprod", _I8, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
 )
-_PAIR_SUMS = MappingProxyType(
+PAIR_SUMS = MappingProxyType(
     {
         16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
         8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
@@ -52,7 +52,7 @@ class Dot:
         a, b = left.view(self.left), right.view(self.right)
         if self.intrinsic:
             return k.call(self.intrinsic, INT32, k.lanes, total, a, b)
-        feature, of_bytes, of_words = _PAIR_SUMS[k.lanes]
+        feature, of_bytes, of_words = PAIR_SUMS[k.lanes]
         if not k.machine.has(feature):
             low = ((left << 16) >> 16) * ((right << 16) >> 16)
             return total + low + (left >> 16) * (right >> 16)
@@ -71,7 +71,7 @@ def byte_dot(machine: Machine) -> Dot | None:
     for lanes, feature, left, intrinsic in _BYTE_DOTS:
         if machine.lanes == lanes and machine.has(feature):
             return Dot(left, _I8, intrinsic)
-    has_pairs = machine.has(_PAIR_SUMS[machine.lanes][0])
+    has_pairs = machine.has(PAIR_SUMS[machine.lanes][0])
     return Dot(_U8, _I8, tallest=WORD_DOT.tallest) if has_pairs else None
 
 
