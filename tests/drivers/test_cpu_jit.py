@@ -1,6 +1,5 @@
 import mmap
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -54,16 +53,17 @@ def test_helpers_compile_the_same_code_and_may_fail(python, monkeypatch):
         here.append(symbol)
         return object_code(backend, source, symbol)
 
-    def feed_at_once(thread):
-        start(thread)
-        thread.join()
-
-    start = threading.Thread.start
-    monkeypatch.setattr(threading.Thread, "start", feed_at_once)
     monkeypatch.setattr(Backend, "object_code", count)
     monkeypatch.setattr(compile_farm, "LINES_PER_PROCESS", 1)
     monkeypatch.setattr(sys, "executable", python)
-    assert compile_farm.compile_all(machine, dict.fromkeys("abcd", source), 2) == wanted
+    farm = compile_farm.CompileFarm(machine, 2)
+    for symbol in "abcd":
+        farm.add(symbol, source)
+    # The helper gets the time to take them all.
+    (feeder,) = farm._feeders
+    while feeder.is_alive() and not farm._waiting.empty():
+        feeder.join(0.01)
+    assert farm.finish() == wanted
     assert len(here) == (0 if python.startswith(sys.prefix) else 4)
 
 

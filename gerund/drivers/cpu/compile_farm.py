@@ -8,9 +8,8 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections import deque
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from queue import Empty, PriorityQueue
 
 from gerund.drivers.cpu.backend import Backend
 from gerund.drivers.cpu.machine import Machine
@@ -18,47 +17,67 @@ from gerund.drivers.cpu.machine import Machine
 # Compiling this many lines takes about twice as long as starting a helper.
 LINES_PER_PROCESS = 4000
 
-
-def compile_all(machine: Machine, sources: Mapping[str, str], processes: int) -> dict[str, bytes]:
-    """The object code of each symbol's source. Whatever a helper fails at is compiled here."""
-    waiting = deque(sorted(sources.items(), key=lambda item: -len(item[1])))
-    lines = sum(source.count("\n") for source in sources.values())
-    codes: dict[str, bytes] = {}
-    backend = Backend(machine)
-    with ExitStack() as helpers:
-        for _ in range(min(processes, len(waiting), lines // LINES_PER_PROCESS) - 1):
-            thread = threading.Thread(target=_feed_helper, args=(machine, waiting, codes))
-            thread.start()
-            helpers.callback(thread.join)
-        helpers.callback(waiting.clear)
-        while job := _next_job(waiting):
-            codes[job[0]] = backend.object_code(job[1], job[0])
-    for symbol in sources.keys() - codes.keys():
-        codes[symbol] = backend.object_code(sources[symbol], symbol)
-    return codes
+# Jobs are (negated length, symbol, source), so the longest comes first and this one last.
+_NO_MORE = (1, "", "")
 
 
-def _next_job(waiting: deque[tuple[str, str]]) -> tuple[str, str] | None:
-    try:
-        return waiting.popleft()
-    except IndexError:
-        return None
+class CompileFarm:
+    """Helpers start on the sources while more are added. It must be closed."""
 
+    def __init__(self, machine: Machine, processes: int) -> None:
+        self._machine, self._processes = machine, processes
+        self._sources: dict[str, str] = {}
+        self._codes: dict[str, bytes] = {}
+        self._waiting: PriorityQueue[tuple[int, str, str]] = PriorityQueue()
+        self._feeders: list[threading.Thread] = []
+        self._lines = 0
 
-def _feed_helper(
-    machine: Machine, waiting: deque[tuple[str, str]], codes: dict[str, bytes]
-) -> None:
-    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-    with (
-        suppress(OSError, EOFError, pickle.UnpicklingError),
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as helper,
-    ):
-        assert helper.stdin and helper.stdout
-        pickle.dump(machine, helper.stdin)
-        while job := _next_job(waiting):
-            pickle.dump(job, helper.stdin)
-            helper.stdin.flush()
-            codes[job[0]] = pickle.load(helper.stdout)
+    def add(self, symbol: str, source: str) -> None:
+        if symbol in self._sources:
+            return
+        self._sources[symbol] = source
+        self._waiting.put((-len(source), symbol, source))
+        self._lines += source.count("\n")
+        helpers = min(self._processes - 1, len(self._sources) - 1, self._lines // LINES_PER_PROCESS)
+        while len(self._feeders) < helpers:
+            feeder = threading.Thread(target=self._feed_helper)
+            feeder.start()
+            self._feeders.append(feeder)
+
+    def finish(self) -> dict[str, bytes]:
+        """The object code of each symbol. Whatever a helper fails at is compiled here."""
+        backend = Backend(self._machine)
+        with suppress(Empty):
+            while True:
+                _, symbol, source = self._waiting.get_nowait()
+                self._codes[symbol] = backend.object_code(source, symbol)
+        self.close()
+        for symbol in self._sources.keys() - self._codes.keys():
+            self._codes[symbol] = backend.object_code(self._sources[symbol], symbol)
+        return self._codes
+
+    def close(self) -> None:
+        """Drops what has not been started, and waits for the helpers to end."""
+        with suppress(Empty):
+            while True:
+                self._waiting.get_nowait()
+        for _ in self._feeders:
+            self._waiting.put(_NO_MORE)
+        while self._feeders:
+            self._feeders.pop().join()
+
+    def _feed_helper(self) -> None:
+        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        with (
+            suppress(OSError, EOFError, pickle.UnpicklingError),
+            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as helper,
+        ):
+            assert helper.stdin and helper.stdout
+            pickle.dump(self._machine, helper.stdin)
+            while (job := self._waiting.get()) != _NO_MORE:
+                pickle.dump(job[1:], helper.stdin)
+                helper.stdin.flush()
+                self._codes[job[1]] = pickle.load(helper.stdout)
 
 
 def _help() -> None:

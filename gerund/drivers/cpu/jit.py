@@ -1,15 +1,15 @@
 """Turns a kernel's spec into callable machine code, through the cache on disk."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import llvmlite.binding as llvm
 
 from gerund.cache import ENGINE_DIGEST, DiskCache, cache_directory, digest, digest_of_sources
 from gerund.drivers.cpu.arguments import load
 from gerund.drivers.cpu.backend import Backend
-from gerund.drivers.cpu.compile_farm import compile_all
+from gerund.drivers.cpu.compile_farm import CompileFarm
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.spec import Spec, record_of
 from gerund.drivers.cpu.tile import TileCode
@@ -23,6 +23,16 @@ def write_tile(spec: Spec[Any], machine: Machine, guard: bool) -> str:
     code = TileCode(machine, guard)
     spec.emit(code, load(code, record_of(type(spec))))
     return code.finish()
+
+
+class _Batch(NamedTuple):
+    """Functions that are compiled together."""
+
+    farm: CompileFarm
+    # By description.
+    symbols: dict[str, str]
+    # By symbol.
+    codes: dict[str, bytes]
 
 
 class Compiler:
@@ -42,7 +52,11 @@ class Compiler:
         `description` starts with the name of the module that writes it, and tells it from all
         other functions.
         """
-        return self._cached(description) or self._build({description: write()}, 1)[description]
+        if cached := self._cached(description):
+            return cached
+        batch = _Batch(CompileFarm(self.machine, 1), {}, {})
+        self._order(batch, description, write())
+        return self._collect(batch)[description]
 
     def _cached(self, description: str) -> tuple[str, bytes] | None:
         entry = self._cache.get(digest(self._toolchain, ENGINE_DIGEST, description))
@@ -51,25 +65,27 @@ class Compiler:
         symbol, _, code = bytes(entry).partition(b"\0")
         return symbol.decode(), code
 
-    def _build(self, sources: Mapping[str, str], processes: int) -> dict[str, tuple[str, bytes]]:
+    def _order(self, batch: _Batch, description: str, source: str) -> None:
         """Code is kept under its IR as well, so that an upgrade compiles only what it changed."""
-        symbols = {
-            description: f"gerund_{digest(self._toolchain, _BACKEND_DIGEST, source)[:32]}"
-            for description, source in sources.items()
-        }
-        entries = {symbol: self._cache.get(symbol) for symbol in symbols.values()}
-        codes = {symbol: bytes(entry) for symbol, entry in entries.items() if entry is not None}
-        missing = {symbols[d]: source for d, source in sources.items() if symbols[d] not in codes}
-        for symbol, code in compile_all(self.machine, missing, processes).items():
-            codes[symbol] = code
+        symbol = f"gerund_{digest(self._toolchain, _BACKEND_DIGEST, source)[:32]}"
+        batch.symbols[description] = symbol
+        if (entry := self._cache.get(symbol)) is None:
+            batch.farm.add(symbol, source)
+        else:
+            batch.codes[symbol] = bytes(entry)
+
+    def _collect(self, batch: _Batch) -> dict[str, tuple[str, bytes]]:
+        for symbol, code in batch.farm.finish().items():
+            batch.codes[symbol] = code
             self._cache.put(symbol, code)
-        self.compiled += len(missing)
-        for description, symbol in symbols.items():
+            self.compiled += 1
+        built = {name: (symbol, batch.codes[symbol]) for name, symbol in batch.symbols.items()}
+        for description, (symbol, code) in built.items():
             # The engine's digest says nothing about code that another package writes.
             if description.startswith("gerund."):
                 key = digest(self._toolchain, ENGINE_DIGEST, description)
-                self._cache.put(key, symbol.encode() + b"\0", codes[symbol])
-        return {description: (symbol, codes[symbol]) for description, symbol in symbols.items()}
+                self._cache.put(key, symbol.encode() + b"\0", code)
+        return built
 
 
 class Jit(Compiler):
@@ -79,8 +95,8 @@ class Jit(Compiler):
         super().__init__(machine, cache)
         self._by_description: dict[str, int] = {}
         self._by_symbol: dict[str, int] = {}
-        # During `together`, the IR of the functions that are yet to be compiled.
-        self._deferred: dict[str, str] | None = None
+        # During `together`, the functions that are yet to be compiled.
+        self._deferred: _Batch | None = None
         # llvmlite's memory manager keeps an object's code and constants within reach of each other.
         self._engine = llvm.create_mcjit_compiler(
             llvm.parse_assembly(""), self.backend.target(), use_lmm=True
@@ -97,10 +113,10 @@ class Jit(Compiler):
             return self._by_description[description]
         if self._deferred is None:
             return self._load(description, *self.object_code(description, write))
-        if description not in self._deferred:
+        if description not in self._deferred.symbols:
             if cached := self._cached(description):
                 return self._load(description, *cached)
-            self._deferred[description] = write()
+            self._order(self._deferred, description, write())
         return 0
 
     def together(self, prepare: Callable[[], _Prepared], processes: int) -> _Prepared:
@@ -108,15 +124,17 @@ class Jit(Compiler):
 
         If it lacks any, it runs twice: the first time only to tell which they are.
         """
-        self._deferred = deferred = dict[str, str]()
+        self._deferred = batch = _Batch(CompileFarm(self.machine, processes), {}, {})
         try:
             prepared = prepare()
+            built = self._collect(batch)
         finally:
             self._deferred = None
-        if not deferred:
+            batch.farm.close()
+        if not built:
             return prepared
-        for description, built in self._build(deferred, processes).items():
-            self._load(description, *built)
+        for description, (symbol, code) in built.items():
+            self._load(description, symbol, code)
         return prepare()
 
     def _load(self, description: str, symbol: str, code: bytes) -> int:
