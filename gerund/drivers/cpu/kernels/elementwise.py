@@ -17,8 +17,8 @@ from gerund.plan.layouts import coalesce, strides_of
 OP_TYPES = EXPRESSION_OPS | {"BatchNormalization", "Clip", "Mean", "Sum", *QUANTISERS}
 
 # How an operand lies along the output's innermost axis: element for element; that or repeating
-# one element, as only the sizes will tell; or with any stride.
-DENSE, BROADCAST, STRIDED = "dense", "broadcast", "strided"
+# one element, as only the sizes will tell; with any stride; or as the one element that it has.
+DENSE, BROADCAST, STRIDED, SINGLE = "dense", "broadcast", "strided", "single"
 
 # A strided operand is gathered this many elements at a time.
 _CHUNK = 256
@@ -42,6 +42,11 @@ class Map:
         operands = [
             m.of(t.dtype) for m, t in zip(a.operands.exactly(len(terms)), terms, strict=True)
         ]
+        singles = {
+            term.index: operand[0]
+            for term, access, operand in zip(terms, self.access, operands, strict=True)
+            if access == SINGLE
+        }
         walk = Walk(k, a.walk, 1 + len(terms))
         for run in walk.runs():
             step = _CHUNK if STRIDED in self.access else run.length
@@ -52,10 +57,12 @@ class Map:
                     for term, access, operand, offset, stride in zip(
                         terms, self.access, operands, run.offsets[1:], walk.strides[1:], strict=True
                     )
+                    if access != SINGLE
                 }
                 target = output + (run.offsets[0] + start)
                 for i, lanes in k.vectors(0, length):
                     loaded = {at: row.load(i & moves, lanes) for at, (row, moves) in rows.items()}
+                    loaded |= singles
                     value = emit_expression(k, self.expression, loaded.__getitem__, lanes=lanes)
                     target.store(i, value, lanes)
 
@@ -75,6 +82,8 @@ def _row(k: TileCode, access: str, start: Pointer, stride: Val, length: Val) -> 
 
 
 def _access(operand: Value, output: Value) -> str:
+    if operand.shape is not None and all(size == 1 for size in operand.shape):
+        return SINGLE
     if operand.shape is None or output.shape is None:
         return BROADCAST if operand.layout is output.layout is None else STRIDED
     if operand.shape == output.shape and lies_as(operand, output.layout):
