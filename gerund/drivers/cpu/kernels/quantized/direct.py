@@ -44,7 +44,7 @@ _TILES_PER_BLOCK = 10
 # A block of rows stays within a part of the second-level cache.
 _BLOCK_BYTES = 240 << 10
 # If rewriting makes so many times the steps, int16 is faster than bytes.
-_MOST_REWRITTEN = 1.25
+_MOST_REWRITTEN = 1.35
 _SAMPLED_FILTERS = 64
 
 
@@ -86,20 +86,19 @@ class MultiplyWindows:
                     a.panels.of(INT32)[3 * number + i].to(np.int64) for i in range(3)
                 )
                 places = a.places.of(INT32) + 2 * first_step if self.dot.may_saturate else None
-                panel = Panel(a.steps.of(INT32) + first_step * width, plain, steps, places)
+                bias = a.bias.of(INT32) + number * width
+                panel = Panel(a.steps.of(INT32) + first_step * width, plain, steps, places, bias)
                 multiply(
                     k, self.dot, (tallest, 2, 1), count, rows, panel, Rows(sums + column, _STRIP)
                 )
-            bias = a.bias.of(INT32) + start
             for adds in results.variants():
-                for row in k.range(count):
-                    line = sums + row * _STRIP
-                    results.prefetch(first + row, start + _STRIP)
-                    for run, lanes in channel_runs(k, columns):
-                        totals = [
-                            (line.load(i, lanes) + bias.load(i, lanes)).to(FLOAT32) for i in run
-                        ]
-                        results.write(totals, first + row, start + run[0], adds)
+                for run, lanes in channel_runs(k, start, start + columns):
+                    write, column = results.writer(run, lanes, adds), run[0] - start
+                    for row in k.range(count):
+                        line = sums + row * _STRIP + column
+                        results.prefetch(first + row, run[0] + _STRIP, adds)
+                        totals = [line.load(i * lanes, lanes).to(FLOAT32) for i in range(len(run))]
+                        write(totals, first + row)
 
 
 class Direct:
@@ -114,8 +113,10 @@ class Direct:
         def arranged() -> tuple[Array, ...]:
             weights = filters.centred()
             *parts, corrections = _schedule(weights, filters.groups, dot, width)
-            corrections = corrections.reshape(filters.groups, -1)[:, : filters.count].ravel()
-            return *parts, filters.bias(zero, weights.sum(1, INT32)) + corrections.astype(INT32)
+            bias = corrections.astype(INT32).reshape(filters.groups, -1)
+            own = filters.bias(zero, weights.sum(1, INT32))
+            bias[:, : filters.count] += own.reshape(filters.groups, -1)
+            return *parts, bias
 
         self._steps, self._places, self._panels, self._bias = (
             filters.pack(context, ("panels", dot, width, i), lambda: arranged()[i])  # noqa: B023

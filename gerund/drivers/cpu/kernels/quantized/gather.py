@@ -88,30 +88,33 @@ class Gather:
             self._copy(target, first * a.channels, count * a.channels)
         with k.otherwise():
             depth = a.down.kernel * a.across.kernel * self._channels
-            done = k.variable(0)
+            done, output = k.variable(0), a.across.output
             with k.loop(lambda: done.value < count):
-                row, output = done.value, a.across.output
-                image, y, x = a.corner(first + row)
+                row = done.value
                 in_line = (output - (first + row) % output).at_most(count - row)
-                for i in k.range(in_line):
-                    self._window(target + (row + i) * depth, image, y, x + i * a.across.stride)
-                done.value = row + in_line
+                done.value = row + self._windows(target + row * depth, first + row, in_line)
 
-    def _window(self, target: Pointer, image: Val, top: Val, left: Val) -> None:
+    def _windows(self, target: Pointer, first: Val, most: Val) -> Val:
+        """Copies a window, and those after it in its line that lie inside too. Gives how many."""
         k, a, channels = self._k, self._a, self._channels
         down, across = a.down, a.across
+        image, top, left = a.corner(first)
         # Taps that lie side by side in memory are copied as one piece.
         is_joined = (channels == a.channels) & (across.dilation == 1)
         taps, pieces = select(is_joined, across.kernel, 1), select(is_joined, 1, across.kernel)
-        length = taps * channels
+        length, step = taps * channels, across.stride * a.channels
         corner = ((image * down.size + top) * across.size + left) * a.channels + self._first_channel
         line = down.dilation * across.size * a.channels
-        is_inside = is_joined & (top >= 0) & (left >= 0) & (left + taps <= across.size)
+        room = (across.size - left - taps) * a.channels
+        room = room.at_most(a.size - (corner + (down.kernel - 1) * line + length + CHUNK))
+        is_inside = is_joined & (top >= 0) & (left >= 0) & (room >= 0)
         is_inside &= top + (down.kernel - 1) * down.dilation < down.size
-        is_inside &= corner + (down.kernel - 1) * line + length + CHUNK <= a.size
-        with k.when(is_inside, likely=True):
-            for row in k.range(down.kernel):
-                self._copy_chunks(target + row * length, corner + row * line, length)
+        count = select(is_inside, (room // step + 1).at_most(most), 1)
+        with k.when(is_inside):
+            for i in k.range(count):
+                for row in k.range(down.kernel):
+                    to = target + (i * down.kernel + row) * length
+                    self._copy_chunks(to, corner + i * step + row * line, length)
         with k.otherwise():
             for number in k.range(down.kernel * pieces):
                 row, piece = divmod(number, pieces)
@@ -124,6 +127,7 @@ class Gather:
                 self._pad(to, low * channels)
                 self._copy(to + low * channels, start, (high - low) * channels)
                 self._pad(to + high * channels, (taps - high) * channels)
+        return count
 
     def _pad(self, target: Pointer, count: Val) -> None:
         zero = _staged(self._a.zero.to(self._bytes.dtype), target.dtype)

@@ -3,9 +3,10 @@
 import math
 
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
-from gerund.drivers.cpu.kernels.quantized.channelwise import MOST_TAPS, Depthwise, Pool
+from gerund.drivers.cpu.kernels.quantized.depthwise import MOST_TAPS, Depthwise
 from gerund.drivers.cpu.kernels.quantized.direct import Direct
 from gerund.drivers.cpu.kernels.quantized.filters import Filters
+from gerund.drivers.cpu.kernels.quantized.pools import Pool
 from gerund.drivers.cpu.kernels.quantized.winograd import Winograd, suits_winograd
 from gerund.drivers.cpu.kernels.spatial.sliding import is_modest
 from gerund.drivers.cpu.parts.row_operands import is_row_major

@@ -97,6 +97,8 @@ class Panel(NamedTuple):
     length: Val
     # Only for a `Dot` that may saturate. Otherwise the steps are in order, and all plain.
     places: Pointer | None = None
+    # What each filter's sums start from.
+    bias: Pointer | None = None
 
 
 class Rows(NamedTuple):
@@ -113,13 +115,17 @@ def multiply(
     # The tiles share the fetching of the weights that come next.
     ahead = k.variable((panel.steps + panel.length * width).address)
     pace = k.index(UNROLL * width * INT32.itemsize).ceil_div((count // heights[0]).at_least(1))
-    done = k.variable(0)
+    left_over = k.variable(count)
+    source, target = k.variable(rows.start.address), k.variable(sums.start.address)
+    columns = range(0, width, k.lanes)
 
     def tile(height: int) -> None:
-        starts = [rows.start + (done.value + row) * rows.stride for row in range(height)]
-        starts = [Pointer.at(pinned(start.address), np.uint8) for start in starts]
-        columns = range(0, width, k.lanes)
-        totals = [[k.variable(k.zeros(dtype=INT32)) for _ in columns] for _ in starts]
+        starts = []
+        for _ in range(height):
+            starts.append(Pointer.at(pinned(source.value), np.uint8))
+            source.value = starts[-1].address + rows.stride * rows.start.dtype.itemsize
+        first = [panel.bias.load(i, k.lanes) if panel.bias else k.zeros(0, INT32) for i in columns]
+        totals = [list(map(k.variable, first)) for _ in starts]
 
         def step(number: Val, inverts: bool) -> None:
             offset = panel.places[2 * number] if panel.places else 4 * number
@@ -138,11 +144,12 @@ def multiply(
                 step(number + copy, False)
         for number in k.range(panel.plain, panel.length) if panel.places else ():
             step(number, True)
-        for index, row in enumerate(totals):
+        for row in totals:
             for column, total in zip(columns, row, strict=True):
-                sums.start.store((done.value + index) * sums.stride + column, total.value)
-        done.value += height
+                Pointer.at(target.value, INT32).store(column, total.value)
+            target.value += sums.stride * INT32.itemsize
+        left_over.value -= height
 
     for height in heights:
-        with k.loop(lambda: done.value + height <= count):  # noqa: B023
+        with k.loop(lambda: left_over.value >= height):  # noqa: B023
             tile(height)

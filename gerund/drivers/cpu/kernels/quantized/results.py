@@ -1,11 +1,12 @@
 """Scales a layer's sums, rounds them to bytes, adds a residual and stores them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Real, Ref
-from gerund.drivers.cpu.dsl import Val, concat, fma
+from gerund.drivers.cpu.dsl import Val, concat, fma, shuffle
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT32
@@ -13,6 +14,10 @@ from gerund.lower.integer_forms import Grid, Residual
 
 # Adding this to a small float rounds it to the nearest even integer, held in the low bits.
 _ROUNDER = 1.5 * 2**23
+_AVX2_LANES = 8
+
+# Takes float32 sums, and the number of their pixel.
+Writer: TypeAlias = Callable[[Sequence[Val], Val], None]
 
 
 class ResultArguments(Arguments):
@@ -57,17 +62,19 @@ def result_arguments(
     )
 
 
-def channel_runs(k: TileCode, count: Val) -> Iterator[tuple[list[Val], int]]:
-    """Covers channels with four vectors at a time, then one, then scalars: starts and lanes.
+def channel_runs(
+    k: TileCode, start: int | Val, stop: Val, widest: int = 4
+) -> Iterator[tuple[list[Val], int]]:
+    """Covers channels with ever fewer vectors at a time, and then scalars: starts and lanes.
 
     AVX2 has no masked loads or stores of bytes.
     """
-    done = k.index(0)
-    for vectors, lanes in ((4, k.lanes), (1, k.lanes), (1, 1)):
-        stop = count & -(vectors * lanes)
-        for channel in k.range(done, stop, vectors * lanes):
+    done = k.index(start)
+    for vectors, lanes in (*((n, k.lanes) for n in (4, 2, 1) if n <= widest), (1, 1)):
+        end = ((stop - start) & -(vectors * lanes)) + start
+        for channel in k.range(done, end, vectors * lanes):
             yield [channel + i * lanes for i in range(vectors)], lanes
-        done = stop
+        done = end
 
 
 class Results:
@@ -75,43 +82,66 @@ class Results:
 
     def __init__(self, k: TileCode, a: ResultArguments, source: DType, rounds: bool) -> None:
         self._k, self._a, self._source, self._rounds = k, a, source, rounds
-        self._gains = a.scaling.of(FLOAT32)
-        self._offsets = self._gains + a.channels
 
     def variants(self) -> Iterator[bool]:
-        """A run-time branch for `write`'s `adds`, to be put around the loops that write."""
+        """A run-time branch for `writer`'s `adds`, to be put around the loops that write."""
         for adds in (False, True) if self._rounds else (False,):
             with self._k.when(self._a.has_residual == int(adds)):
                 yield adds
 
-    def write(self, sums: Sequence[Val], pixel: Val, channel: Val, adds: bool = False) -> None:
-        """`sums` are float32 vectors of neighbouring channels, as many as a power of two."""
-        a, lanes = self._a, sums[0].lanes
-        at = pixel * a.channels + channel
-        steps = []
-        for i, total in enumerate(sums):
-            gain, offset = (
-                p.load(channel + i * lanes, lanes) for p in (self._gains, self._offsets)
-            )
-            x = fma(total, gain, offset)
-            if not self._rounds:
-                a.output.of(FLOAT32).store(at + i * lanes, x)
-                continue
+    def writer(self, run: Sequence[Val], lanes: int, adds: bool = False) -> Writer:
+        """For neighbouring vectors of channels, as many as a power of two."""
+        a, scaling = self._a, self._a.scaling.of(FLOAT32)
+        pairs = [(scaling.load(i, lanes), scaling.load(a.channels + i, lanes)) for i in run]
+
+        def write(sums: Sequence[Val], pixel: Val) -> None:
+            at = pixel * a.channels + run[0]
+            steps = [fma(total, *pair) for total, pair in zip(sums, pairs, strict=True)]
             if adds:
-                x = _clipped(x, a.first_low, a.first_high).apply("roundeven")
-                other = a.residual.of(self._source).load(at + i * lanes, lanes).to(FLOAT32)
-                other = fma(other, a.residual_gain.to(FLOAT32), a.residual_offset.to(FLOAT32))
-                x = fma(x, a.first_gain.to(FLOAT32), other)
-            steps.append((_clipped(x, a.low, a.high) + _ROUNDER).view(INT32))
+                steps = [self._with_residual(x, at + i * lanes) for i, x in enumerate(steps)]
+            if self._rounds:
+                a.output.of(np.uint8).store(at, self._rounded(steps))
+            for i, x in () if self._rounds else enumerate(steps):
+                a.output.of(FLOAT32).store(at + i * lanes, x)
+
+        return write
+
+    def prefetch(self, pixel: Val, channel: Val, adds: bool) -> None:
+        at = pixel * self._a.channels + channel
+        self._a.output.of(np.uint8 if self._rounds else FLOAT32).prefetch(at, locality=2)
+        if adds:
+            self._a.residual.of(self._source).prefetch(at, locality=2)
+
+    def _with_residual(self, x: Val, at: Val) -> Val:
+        a = self._a
+        x = _clipped(x, a.first_low, a.first_high).apply("roundeven")
+        other = a.residual.of(self._source).load(at, x.lanes).to(FLOAT32)
+        other = fma(other, a.residual_gain.to(FLOAT32), a.residual_offset.to(FLOAT32))
+        return fma(x, a.first_gain.to(FLOAT32), other)
+
+    def _rounded(self, steps: list[Val]) -> Val:
+        """One vector of bytes."""
+        a = self._a
+        if steps[0].lanes == _AVX2_LANES and len(steps) > 1 and self._k.machine.has("avx2"):
+            return self._packed(steps)
+        steps = [(_clipped(x, a.low, a.high) + _ROUNDER).view(INT32) for x in steps]
         while len(steps) > 1:
             steps = list(map(concat, steps[::2], steps[1::2]))
-        for joined in steps:
-            a.output.of(np.uint8).store(at, joined.to(np.uint8) + a.zero.to(np.uint8))
+        return steps[0].to(np.uint8) + a.zero.to(np.uint8)
 
-    def prefetch(self, pixel: Val, channel: Val) -> None:
-        at = pixel * self._a.channels + channel
-        self._a.residual.of(self._source).prefetch(at, locality=2)
-        self._a.output.of(np.uint8 if self._rounds else FLOAT32).prefetch(at, locality=2)
+    def _packed(self, steps: Sequence[Val]) -> Val:
+        """In half the instructions: counted from the lower bound, saturation does the clipping."""
+        k, a = self._k, self._a
+        low, high = a.low.to(np.int16), a.high.to(FLOAT32)
+        whole = [k.call("llvm.x86.avx.cvt.ps2dq.256", INT32, 8, x.at_most(high)) for x in steps]
+        words = [
+            k.call("llvm.x86.avx2.packssdw", np.int16, 16, *pair).apply("ssub.sat", low)
+            for pair in zip(whole[::2], whole[1::2], strict=True)
+        ]
+        packed = k.call("llvm.x86.avx2.packuswb", np.uint8, 32, words[0], words[-1])
+        # Each half of a register was packed apart.
+        ordered = shuffle(packed.view(INT32), (0, 4, 1, 5, 2, 6, 3, 7)[: 2 * len(steps)])
+        return ordered.view(np.uint8) + (low.to(np.uint8) + a.zero.to(np.uint8))
 
 
 def _clipped(x: Val, low: Val, high: Val) -> Val:

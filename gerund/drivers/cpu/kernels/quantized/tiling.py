@@ -11,6 +11,8 @@ from gerund.graph.traced import least, most, pick
 # In multiplications. Less is done sooner than it is handed to another thread.
 _SMALLEST_TILE = 1 << 18
 _TILES_PER_THREAD = 8
+# In register tiles.
+_LOWEST_BLOCK = 4
 
 
 class Tiling(Arguments):
@@ -38,10 +40,12 @@ def plan_tiles(
     context: Context, groups: int, rows: int, tallest: int, multiple: int, strips: int, cost: int
 ) -> tuple[int, Tiling]:
     """Blocks of at most `tallest` rows, a `multiple`. A row takes `cost` multiplications."""
-    blocks = most(-(-rows // tallest), 1)
+    wanted = least(rows * cost // _SMALLEST_TILE, context.threads * _TILES_PER_THREAD)
+    wanted = pick(context.threads > 1, wanted, 1)
+    # Lower blocks read the weights more often, so they only make up for a lack of strips.
+    blocks = least(wanted // most(strips * groups, 1), rows // (_LOWEST_BLOCK * multiple))
+    blocks = most(blocks, -(-rows // tallest), 1)
     per_block = most(-(-rows // (blocks * multiple)), 1) * multiple
     blocks = -(-rows // per_block) * groups
-    wanted = least(rows * cost // _SMALLEST_TILE, context.threads * _TILES_PER_THREAD)
     parts = least(most(-(-wanted // most(blocks, 1)), 1), strips)
-    parts = pick(context.threads > 1, parts, 1)
     return blocks * parts, Tiling(rows=rows, per_block=per_block, strips=strips, parts=parts)

@@ -152,6 +152,7 @@ def _write(
     top, left = top + a.image.down.begin, left + a.image.across.begin
     bias = a.bias.of(INT32) + channel
     for adds in results.variants():
+        write = results.writer([channel + i for i in range(0, width, k.lanes)], k.lanes, adds)
         for y in k.range((a.height - top).at_most(_OUT)):
             for x in k.range((a.width - left).at_most(_OUT)):
                 totals = []
@@ -160,7 +161,7 @@ def _write(
                     total = (scaled * _INVERSE_OF_NINE >> 6) + bias.load(i, k.lanes)
                     totals.append(total.to(FLOAT32))
                 pixel = (image * a.height + top + y) * a.width + left + x
-                results.write(totals, pixel, channel, adds)
+                write(totals, pixel)
 
 
 class Winograd:
