@@ -9,6 +9,7 @@ from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_ste
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import held_out, latency
 from benchmarks.loading import first_answer
+from benchmarks.quantized import quantized, quantized_held_out
 from benchmarks.ranks import two_ranks
 from benchmarks.recurrent import audio, audio_held_out, recurrent, recurrent_held_out
 from benchmarks.round_trip import round_trips
@@ -27,6 +28,8 @@ PARTS = (
     recurrent_held_out,
     audio,
     audio_held_out,
+    quantized,
+    quantized_held_out,
     new_shapes,
     decoding,
     shared_steps,

@@ -33,6 +33,11 @@ FILES = {
     "minilm-optimized": "rewritten:optimize",
     "minilm-optimized-fp16": "rewritten:optimize",
     "resnet50-qdq": "rewritten:quantize",
+    "mobilenetv2": "mobilenet:build",
+    "mobilenetv2-qdq": "rewritten:quantize",
+    "efficientnet-lite0": "mobilenet:build",
+    "efficientnet-lite0-qdq": "rewritten:quantize",
+    "efficientnet-lite0-qoperator": "rewritten:quantize",
     **dict.fromkeys(("forest", "lightgbm", "xgboost", "extra-trees", "svc"), "classical:train"),
 }
 FOLDERS = {

@@ -26,11 +26,13 @@ class _Samples(quantization.CalibrationDataReader):
 
 
 def quantize(name: str, path: Path) -> None:
+    source, form = name.rsplit("-", 1)
+    formats = quantization.QuantFormat
     quantization.quantize_static(
-        model_path("resnet50"),
+        model_path(source),
         path,
-        _Samples("resnet50"),
-        quant_format=quantization.QuantFormat.QDQ,
+        _Samples(source),
+        quant_format=formats.QDQ if form == "qdq" else formats.QOperator,
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
     )
