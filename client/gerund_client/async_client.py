@@ -23,6 +23,8 @@ from gerund_client.trio_runner import TrioRunner
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from gerund.wire.embedding import Embeddings, Text
+
 
 class AsyncClient(BaseClient):
     """`Client`, awaited. Tasks may share one, and cancelling a call cancels it in the daemon."""
@@ -102,6 +104,17 @@ class AsyncClient(BaseClient):
         if stream:
             return AsyncGenerationStream(self.socket_path, call, TrioRunner())
         return await self._run(generate(self._endpoint, call))
+
+    async def embed(
+        self,
+        name: str,
+        texts: str | Sequence[Text],
+        *,
+        truncate: bool = True,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Embeddings:
+        return await self._run(self._embed(name, texts, truncate, timeout, request_id))
 
     async def release(self, name: str, kept: str) -> None:
         await self._run(self._endpoint.ask("release", model=name, kept=kept))

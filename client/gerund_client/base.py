@@ -12,6 +12,7 @@ from gerund.wire.models import ModelInfo
 from gerund_client.operations import Endpoint, Operation
 
 if TYPE_CHECKING:
+    from gerund.wire.embedding import Embeddings
     from gerund_client.inference import Inference
 
 
@@ -28,6 +29,18 @@ class BaseClient:
         from gerund_client.inference import Inference
 
         return Inference(self._endpoint)
+
+    def _embed(
+        self,
+        name: str,
+        texts: object,
+        truncate: bool,
+        timeout: float | None,
+        request_id: str | None,
+    ) -> Operation["Embeddings"]:
+        from gerund_client.embedding import embed
+
+        return embed(self._endpoint, name, texts, truncate, timeout, request_id)
 
     def _list(self, timeout: float | None) -> Operation[list[ModelInfo]]:
         result = yield from self._endpoint.ask("list", timeout)

@@ -21,6 +21,8 @@ from gerund_client.subscription import Subscription
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from gerund.wire.embedding import Embeddings, Text
+
 
 class Client(BaseClient):
     """Connects on its first call, and again on the first call after the connection is lost.
@@ -121,6 +123,18 @@ class Client(BaseClient):
         if stream:
             return GenerationStream(self.socket_path, call)
         return self._run(generate(self._endpoint, call))
+
+    def embed(
+        self,
+        name: str,
+        texts: str | Sequence[Text],
+        *,
+        truncate: bool = True,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Embeddings:
+        """A vector for each text. One past the model's limit is cut, or else refused."""
+        return self._run(self._embed(name, texts, truncate, timeout, request_id))
 
     def release(self, name: str, kept: str) -> None:
         """Free kept outputs that no call will use. Closing the client frees them all."""

@@ -28,6 +28,7 @@ COMMANDS = MappingProxyType(
         "status": "Show the daemon's health and counters.",
         "infer": "Run a loaded model once.",
         "generate": "Have a loaded model answer a prompt, or chat with it.",
+        "embed": "Turn texts into vectors with a loaded model.",
         "run": "Run a model file once, without a daemon.",
         "dump": "Stream a loaded model's tensors or their statistics.",
         "overflow": "Show which operators made NaN or Inf.",

@@ -31,7 +31,7 @@ def report_outputs(
 ) -> None:
     """Print a summary of each output. The values go to `path`, or else into the JSON."""
     if path:
-        _save(path, outputs)
+        save_outputs(path, outputs)
     summaries = {name: _summarise(array) for name, array in outputs.items()}
     if app.json and not path:
         for name, array in outputs.items():
@@ -58,7 +58,7 @@ def report_outputs(
     app.say(f"Ran in {duration_text(seconds)}{saved}")
 
 
-def _save(path: Path, outputs: Mapping[str, Array]) -> None:
+def save_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     if path.suffix.lower() == ".json":
         path.write_text(to_json({name: widened(array) for name, array in outputs.items()}) + "\n")
     elif path.suffix != ".npy":

@@ -12,13 +12,14 @@ from contextlib import contextmanager
 import trio
 
 from gerund.wire.codec import Buffer, Fields
+from gerund.wire.embedding import Embeddings
 from gerund.wire.models import Outputs
 from gerund.wire.strings import LIGHT_BYTES, STRING_NAME, has_many_strings
 from gerund.wire.tensors import Array, pack, unpack
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.serving.answers import Answer
 from gerund_daemon.serving.budget import Claim
-from gerund_daemon.serving.jobs import Job, read_generation, read_job
+from gerund_daemon.serving.jobs import Job, read_embedding, read_generation, read_job
 
 # Seconds that a stopping daemon waits for clients that read nothing of their last answers.
 _STALLED_READERS = 2.0
@@ -74,6 +75,18 @@ class Gateway:
         self.submit(model, job)
         try:
             yield answer
+        finally:
+            job.cancel()
+
+    async def embed(self, model: str, request: Fields, texts: Buffer, claim: Claim) -> Embeddings:
+        """Takes a request in the socket's form. Cancelling the caller cancels it."""
+        answer = Answer(claim)
+        job = read_embedding(
+            request, texts, default_id=self._new_request_id(), claim=claim, reply=answer.finish
+        )
+        self.submit(model, job)
+        try:
+            return Embeddings.from_wire(*await answer.result())
         finally:
             job.cancel()
 

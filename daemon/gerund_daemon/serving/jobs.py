@@ -10,6 +10,7 @@ import msgpack
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Buffer, Fields, Frame
+from gerund.wire.embedding import MOST_TEXTS
 from gerund.wire.generation import GenerationRequest
 from gerund.wire.link import OpenFile
 from gerund.wire.messages import optional, optional_list, required
@@ -61,6 +62,10 @@ class Job:
     @property
     def generates(self) -> bool:
         return bool(self.fields["op"] == "generate")
+
+    @property
+    def embeds(self) -> bool:
+        return bool(self.fields["op"] == "embed")
 
     def cancel(self) -> None:
         if self.abort:
@@ -123,6 +128,23 @@ def read_generation(
     fields |= _optional_fields({key: request.get(key) for key in ("timeout", "request_id")})
     size = len(msgpack.packb(wanted))
     return Job(fields | wanted, (), (), size, claim, fields.get("timeout", math.inf), reply)
+
+
+def read_embedding(
+    request: Fields,
+    texts: Buffer,
+    *,
+    default_id: str,
+    claim: Claim,
+    reply: Callable[[Outcome], None],
+) -> Job:
+    """Check an `embed` request's header. The worker checks its texts."""
+    if not 0 < (count := required(request, "count", int)) <= MOST_TEXTS:
+        raise GerundError(Code.INVALID_ARGUMENT, f"'count' must be 1 to {MOST_TEXTS}, not {count}")
+    truncate = optional(request, "truncate", bool) is not False
+    fields: Fields = {"op": "embed", "request_id": default_id, "count": count, "truncate": truncate}
+    fields |= _optional_fields({key: request.get(key) for key in ("timeout", "request_id")})
+    return Job(fields, (texts,), (), len(texts), claim, fields.get("timeout", math.inf), reply)
 
 
 def _optional_fields(request: Fields) -> Fields:

@@ -85,7 +85,7 @@ class Inference:
         allocate = request.allocate if request.output_file else None
         started = time.perf_counter()
         caches = request.keeping.caches if request.keeping else None
-        result = self._run(
+        result = self.run(
             request.inputs, request.computed, allocate, (request.fields["request_id"],), caches
         )
         facts: Fields = {"compute_time": time.perf_counter() - started, "batch_size": 1}
@@ -93,7 +93,7 @@ class Inference:
             facts["tripped"] = list(result.tripped)
         return self._answer(request, result.outputs, facts)
 
-    def _run(
+    def run(
         self,
         inputs: Mapping[str, Array],
         outputs: Sequence[str] | None,
@@ -119,7 +119,7 @@ class Inference:
             started = time.perf_counter()
             inputs = {n: np.concatenate([r.inputs[n] for r in requests]) for n in first.inputs}
             request_ids = [request.fields["request_id"] for request in requests]
-            result = self._run(inputs, first.computed, None, request_ids)
+            result = self.run(inputs, first.computed, None, request_ids)
             if result.tripped:
                 return None
             facts = {"compute_time": time.perf_counter() - started, "batch_size": count}

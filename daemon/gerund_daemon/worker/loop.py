@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from gerund.errors import Code, GerundError
 from gerund.format.model import CompiledModel
@@ -30,10 +30,14 @@ from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
 from gerund_daemon.worker.generation.generator import Generator
-from gerund_daemon.worker.generation.language import BareTokens, Language
+from gerund_daemon.worker.generation.language import BareTokens
 from gerund_daemon.worker.inbox import Inbox
-from gerund_daemon.worker.inference import Inference
+from gerund_daemon.worker.inference import Answer, Inference
 from gerund_daemon.worker.warm_up import warm_up
+
+if TYPE_CHECKING:
+    from gerund_daemon.worker.text.embedding import Embedder
+    from gerund_daemon.worker.text.language import ModelLanguage
 
 _OBJECTS_PER_COLLECTION = 5000
 
@@ -95,7 +99,7 @@ def _check_version(daemon: str, installed: str) -> None:
 class _Worker:
     def __init__(self, link: Link, inbox: Inbox, request: Fields) -> None:
         options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
-        self._link = link
+        self._link, self._inbox = link, inbox
         self._model = model = _load(request)
         compiled = model.compiled
         if options.max_batch > 1:
@@ -103,12 +107,14 @@ class _Worker:
         warm_up(model, compiled)
         self._debugger = Debugger(model, compiled, options, self._emit, inbox.check_wanted)
         self._inference = Inference(model, self._debugger, limits)
-        language = _language_of(compiled)
+        self._language = _language_of(compiled)
+        language = self._language or BareTokens()
         self._make_generator = partial(
             Generator, model, language, self._debugger, self._inference.reclaimer, limits
         )
         # Made for the first request, since most models never get one.
         self._generator: Generator | None = None
+        self._embedder: Embedder | None = None
         self.signature = {
             "checksum": compiled.checksum,
             "inputs": [asdict(spec) for spec in model.inputs],
@@ -140,14 +146,35 @@ class _Worker:
         if batch[0].header["op"] == "generate":
             self._generate(batch[0].header)
             return
-        if batch[0].header["op"] != "infer":
+        if (op := batch[0].header["op"]) not in ("infer", "embed"):
             self._answer(batch[0].header | {"payload": batch[0].payload})
             return
         while "more" in batch[-1].header:
             batch.append(next(frames))
-        for header, buffers in self._inference.answers(batch):
+        answers = self._inference.answers(batch) if op == "infer" else self._embed(batch)
+        for header, buffers in answers:
             self._link.send(header, buffers)
         self._send_records()
+
+    def _embed(self, batch: Sequence[Frame]) -> list[Answer]:
+        try:
+            self._embedder = self._embedder or self._make_embedder()
+            return self._embedder.answers(batch)
+        except Exception as error:
+            log_or_exit(error)
+            return [(failure(None, as_gerund_error(error)), ())] * len(batch)
+
+    def _make_embedder(self) -> "Embedder":
+        if self._language is None:
+            message = "this model has no tokenizer; load a folder that has its tokenizer.json"
+            raise GerundError(Code.UNSUPPORTED, message)
+        from gerund_daemon.worker.text.embedding import Embedder
+
+        def between_runs() -> None:
+            self._send_records()
+            self._inbox.check_wanted()
+
+        return Embedder(self._model, self._language, self._inference, between_runs)
 
     def _generate(self, request: Fields) -> None:
         try:
@@ -205,9 +232,9 @@ class _Worker:
         return described
 
 
-def _language_of(compiled: CompiledModel) -> Language:
+def _language_of(compiled: CompiledModel) -> "ModelLanguage | None":
     if not compiled.text:
-        return BareTokens()
+        return None
     # Imported here, so that other models' workers start without a tokenizer or Jinja.
     from gerund_daemon.worker.text.language import ModelLanguage
 

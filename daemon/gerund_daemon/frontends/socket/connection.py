@@ -14,7 +14,7 @@ from gerund.wire.messages import PROTOCOL, check_protocol, failure, required
 from gerund_daemon.frontends.socket.calls import Call, Operation
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.serving.channel import Channel
-from gerund_daemon.serving.jobs import Job, Outcome, read_generation, read_job
+from gerund_daemon.serving.jobs import Job, Outcome, read_embedding, read_generation, read_job
 from gerund_daemon.system.access import Peer
 from gerund_daemon.system.logs import internal_error
 from gerund_daemon.system.settings import over_limit
@@ -130,7 +130,7 @@ class Connection:
         settings = self._manager.settings
         if frame.refusal:
             raise GerundError(frame.refusal.code, frame.refusal.message)
-        if op in ("infer", "generate"):
+        if op in ("infer", "generate", "embed"):
             settings.access.check(self._peer, op, admin=False)
             self._check_room(settings.limits.max_calls_per_connection)
             self._submit(call_id, op, frame)
@@ -161,6 +161,10 @@ class Connection:
         if op == "generate":
             job = read_generation(
                 frame.header, session=self._session, default_id=default_id, claim=claim, reply=reply
+            )
+        elif op == "embed":
+            job = read_embedding(
+                frame.header, frame.payload, default_id=default_id, claim=claim, reply=reply
             )
         else:
             job = read_job(

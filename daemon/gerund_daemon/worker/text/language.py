@@ -16,7 +16,7 @@ _LONGEST_CONTEXT = 2**17
 
 class ModelLanguage:
     def __init__(self, settings: TextSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.tokenizer = Tokenizer(settings.tokenizer, settings.special_tokens.values())
         self._template = ChatTemplate(settings.chat_template, settings.special_tokens)
         self.context = settings.context
@@ -31,13 +31,13 @@ class ModelLanguage:
         return self.tokenizer.encode(text, framed=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not self._settings.chat_template:
+        if not self.settings.chat_template:
             message = "this model has no chat template, so it takes a prompt and not messages"
             raise GerundError(Code.INVALID_ARGUMENT, message)
         read = [_read_message(index, message) for index, message in enumerate(messages)]
         self._check_length("the messages have", sum(len(v) for m in read for v in m.values()))
         escaped = [{key: self.tokenizer.escape(text) for key, text in m.items()} for m in read]
-        if "developer" not in self._settings.chat_template:
+        if "developer" not in self.settings.chat_template:
             # OpenAI's newer name for the same role.
             escaped = [m | {"role": "system"} if m["role"] == "developer" else m for m in escaped]
         prompt = self._template.render(escaped, self._most_characters)

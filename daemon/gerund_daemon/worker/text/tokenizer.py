@@ -49,6 +49,18 @@ class Tokenizer:
         """With `framed`, inside the special tokens that the tokenizer puts around a text."""
         return _encode(self._plain, text, framed)
 
+    def encode_within(self, text: str, limit: int) -> tuple[list[int], bool]:
+        """Framed and cut to `limit` tokens with its frame whole, and whether it was cut."""
+        characters = limit * MOST_CHARACTERS_PER_TOKEN
+        ids = self.encode(text[:characters], framed=True)
+        # Only a text that is mostly blank has so few tokens in so many characters.
+        if len(ids) < 2 * limit and len(text) > characters:
+            characters *= MOST_CHARACTERS_PER_TOKEN
+            ids = self.encode(text[:characters], framed=True)
+        if len(ids) <= limit:
+            return ids, len(text) > characters
+        return ids[: limit - self._closing] + ids[len(ids) - self._closing :], True
+
     def escape(self, text: str) -> str:
         """The text with its special tokens broken, so that `encode_escaped` reads them as text."""
         return self._special_start.sub(rf"\g<0>{_BREAK}", text) if self._special else text
@@ -76,6 +88,12 @@ class Tokenizer:
         if "\ufffd" in once and all(character in _BYTE_ALPHABET for character in written):
             return bytes(_BYTE_ALPHABET[character] for character in written)
         return str(twice[len(once) :]).encode()
+
+    @cached_property
+    def _closing(self) -> int:
+        """How many tokens of the frame follow the text."""
+        bare, framed = (self.encode("a", framed=framed) for framed in (False, True))
+        return framed[::-1].index(bare[-1]) if bare else 0
 
     @cached_property
     def _special_start(self) -> re.Pattern[str]:
