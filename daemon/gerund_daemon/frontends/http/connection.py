@@ -11,6 +11,7 @@ from gerund.errors import Code, GerundError
 from gerund_daemon.frontends.http.bodies import Body
 from gerund_daemon.frontends.http.compression import compress
 from gerund_daemon.frontends.http.messages import HttpError, Request, Response, error_response
+from gerund_daemon.frontends.http.openai.errors import PATH_PREFIX, openai_error_response
 from gerund_daemon.frontends.http.parsing import Head
 from gerund_daemon.frontends.http.reading import RequestReader
 from gerund_daemon.frontends.http.routing import Route, Router
@@ -84,11 +85,11 @@ class _Connection:
                 await self._send_stream(head, response, writer)
                 return
         except GerundError as error:
-            response = error_response(error)
+            response = _explain(head, error)
         except ClientGone:
             raise
         except Exception as error:
-            response = error_response(internal_error(error))
+            response = _explain(head, internal_error(error))
         finally:
             self._stream.end_on_hang_up(False)
         claim.settle(response.size)
@@ -149,6 +150,11 @@ class _Connection:
             response.headers["connection"] = "close"
         elif head.version == "1.0":
             response.headers["connection"] = "keep-alive"
+
+
+def _explain(head: Head, error: GerundError) -> Response:
+    """In the shape of the API that the path belongs to, even if no route has that path."""
+    return (openai_error_response if head.target.startswith(PATH_PREFIX) else error_response)(error)
 
 
 def _check_head(head: Head) -> None:

@@ -6,6 +6,7 @@ import trio
 
 from gerund_daemon.frontends.http.connection import HttpFront
 from gerund_daemon.frontends.http.metrics import Metrics
+from gerund_daemon.frontends.http.openai.routes import openai_routes
 from gerund_daemon.frontends.http.routes import inference_protocol_routes
 from gerund_daemon.frontends.http.routing import Route, Router
 from gerund_daemon.frontends.tcp import TcpServer, listening
@@ -17,6 +18,7 @@ async def serve(gateway: Gateway, *, task_status: trio.TaskStatus[None]) -> None
     metrics = Metrics(manager, statuses, lambda: server.connections)
     routes = [
         *inference_protocol_routes(gateway),
+        *openai_routes(gateway),
         Route("GET", "/metrics", metrics.scrape),
     ]
     settings = manager.settings.http
