@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from gerund.drivers import usable_precision
 from gerund.errors import Code, GerundError
 from gerund.format import is_gem, read_gem
 from gerund.format.model import CompiledModel
@@ -18,6 +20,7 @@ from gerund.runtime.loading import load_model
 from gerund.runtime.model import LoadedModel
 from gerund.runtime.state import KeptValues, Variables
 from gerund.wire.devices import parse_devices
+from gerund.wire.precision import BF16_UNAVAILABLE, check_precision
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -51,9 +54,15 @@ class Session:
         cut: str | None = None,
         tf32: bool = False,
         strassen: bool = True,
+        precision: str = "fp32",
     ) -> None:
         parse_devices(device)
-        self._options = LoadOptions(device, threads, cut=cut, tf32=tf32, strassen=strassen)
+        check_precision(precision)
+        if usable_precision(device, precision) != precision:
+            warnings.warn(BF16_UNAVAILABLE, RuntimeWarning, stacklevel=2)
+        self._options = LoadOptions(
+            device, threads, cut=cut, tf32=tf32, strassen=strassen, precision=precision
+        )
         self._variables = Variables()
         self._graphs: dict[Hashable, _Entry] = {}
 

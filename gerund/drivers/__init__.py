@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from gerund.drivers.contract import Driver, DriverOptions
 
 
+def usable_precision(device: str, wanted: str) -> str:
+    """`wanted`, or "fp32" if the device has no instructions for it."""
+    if wanted == "fp32" or parse_devices(device)[0] != "cpu":
+        return "fp32"
+    from gerund.drivers.cpu.machine import Machine
+
+    return wanted if Machine.host().multiplies_bfloat16 else "fp32"
+
+
 def open_driver(device: str, options: DriverOptions) -> Driver:
     kind, _ = parse_devices(device)
     if options.threads is not None and options.threads < 1:

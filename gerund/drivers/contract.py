@@ -31,6 +31,8 @@ class DriverOptions:
     packings: list[Packing] | None = None
     # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
     strassen: bool = True
+    # "bf16" makes `cpu` round the factors of products and convolutions. See `usable_precision`.
+    precision: str = "fp32"
 
 
 class DeviceLost(GerundError):

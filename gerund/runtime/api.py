@@ -29,6 +29,8 @@ class LoadOptions:
     preparation: Preparation | None = field(default=None, repr=False)
     # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
     strassen: bool = True
+    # "bf16" lets `cpu` round the factors of products and convolutions, if it has the instructions.
+    precision: str = "fp32"
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from gerund.drivers import open_driver
+from gerund.drivers import open_driver, usable_precision
 from gerund.drivers.collectives.group import Group
 from gerund.drivers.contract import DriverOptions
 from gerund.graph import Array, Node, Value
@@ -24,8 +24,15 @@ class Device:
     def __init__(self, options: LoadOptions, group: Group) -> None:
         self.preparation = options.preparation or Preparation()
         packings = options.preparation.packings if options.preparation else None
+        self.precision = usable_precision(options.device, options.precision)
         settings = DriverOptions(
-            options.threads, options.guard, group, options.tf32, packings, options.strassen
+            options.threads,
+            options.guard,
+            group,
+            options.tf32,
+            packings,
+            options.strassen,
+            self.precision,
         )
         self.driver = open_driver(options.device, settings)
         self.guard = options.guard

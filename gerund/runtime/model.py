@@ -220,6 +220,7 @@ class LoadedModel:
             "device": self.options.device,
             "threads": self.device.driver.threads,
             "guard": self.options.guard,
+            "precision": self.device.precision,
             "arena_bytes": self.device.arena_bytes,
             "plan_cache": self.plan_cache(),
             "fallback": self._fallback.describe(),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self, get_args
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
 from gerund.wire.messages import optional
+from gerund.wire.precision import check_precision
 
 if TYPE_CHECKING:
     from gerund.wire.tensors import Array
@@ -51,8 +52,11 @@ class ModelOptions:
     tf32: bool = False
     # Whether `cpu` may use Strassen's scheme, which mixes the rounding errors of a sequence's rows.
     strassen: bool = True
+    # "bf16" lets `cpu` round the factors of products and convolutions, if it has the instructions.
+    precision: str = "fp32"
 
     def __post_init__(self) -> None:
+        check_precision(self.precision)
         for key in ("threads", "max_batch", "run_limit"):
             value = getattr(self, key)
             if value is not None and not 0 < value < math.inf:
@@ -100,6 +104,8 @@ class ModelInfo:
     slow_operators: dict[str, list[str]] = field(default_factory=dict)
     # From a load with `verify`: how many "requests" were replayed, and their largest "error".
     verified: Fields | None = None
+    # What the worker multiplies in, which is "fp32" where it cannot do as `options` ask.
+    precision: str | None = None
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:

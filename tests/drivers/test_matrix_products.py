@@ -14,7 +14,15 @@ from tests.lower.lowering import (
     tasks,
 )
 
-SIZES = [(1, 1, 1), (2, 7, 3), (3, 33, 65), (9, 5, 16), (11, 801, 35), (139, 67, 150)]
+SIZES = [
+    (1, 1, 1),
+    (1, 301, 1100),
+    (2, 7, 3),
+    (3, 33, 65),
+    (9, 5, 16),
+    (11, 801, 35),
+    (139, 67, 150),
+]
 
 
 def product(a, b, constant, body="y = MatMul(a, b)"):
@@ -124,13 +132,20 @@ def test_the_guard_sees_a_float16_overflow_but_not_the_padding():
     assert not run_native(*product(a, a.T.copy(), True, body)).tripped
 
 
+@pytest.mark.parametrize("lanes", WIDTHS)
+def test_a_row_has_the_same_bits_alone_and_among_others(lanes):
+    a, b = normal(9, 901), normal(901, 700)
+    alone, together = (run_native(*product(x, b, True), lanes).outputs[0] for x in (a[4:5], a))
+    np.testing.assert_array_equal(alone, together[4:5])
+
+
 def row_errors(found, wanted):
     return np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
 
 
 @pytest.mark.parametrize("lanes", WIDTHS)
 def test_large_products_keep_each_row_accurate_beside_a_far_larger_one(lanes):
-    for rows, depth, columns in [(48, 256, 256), (61, 1040, 273), (197, 400, 300)]:
+    for rows, depth, columns in [(48, 256, 256), (61, 1040, 273), (197, 400, 530)]:
         a, b = normal(rows, depth), normal(depth, columns)
         assert strassen.suits(b)
         a *= (10.0 ** np.random.default_rng(0).uniform(-30, 30, (rows, 1))).astype(np.float32)

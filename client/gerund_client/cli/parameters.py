@@ -11,6 +11,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from gerund.errors import GerundError
+from gerund.wire.precision import PRECISIONS
 from gerund_client.cli.app import App
 
 Shapes = dict[str, tuple[int, ...]]
@@ -94,6 +95,13 @@ cut_option = click.option(
 )
 tf32_option = click.option(
     "--tf32", is_flag=True, help="On cuda, multiply float32 as TF32: faster, with 10 fraction bits."
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(PRECISIONS),
+    default="fp32",
+    show_default=True,
+    help="bf16 multiplies in bfloat16 with float32 sums, on a CPU that has the instructions.",
 )
 strassen_option = click.option(
     "--strassen/--no-strassen",

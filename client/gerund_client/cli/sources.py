@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from gerund.wire.precision import BF16_UNAVAILABLE
 from gerund_client import Client, ModelInfo, ModelOptions
 from gerund_client.cli.app import App, Callback
 from gerund_client.cli.parameters import (
@@ -17,6 +18,7 @@ from gerund_client.cli.parameters import (
     guard_option,
     onnx_option,
     optimisation_option,
+    precision_option,
     strassen_option,
     tf32_option,
     threads_option,
@@ -29,6 +31,7 @@ _OPTIONS = (
     device_option,
     cut_option,
     threads_option,
+    precision_option,
     tf32_option,
     strassen_option,
     optimisation_option,
@@ -110,6 +113,8 @@ def report_loaded(app: App, model: ModelInfo, seconds: float) -> None:
         requests = counted(model.verified["requests"], "recorded request")
         app.say(f"Verified on {requests}; the largest error is {model.verified['error']:.3g}")
     app.say(f"Loaded {model.name} on {model.options.device} in {duration_text(seconds)}")
+    if model.options.precision == "bf16" and model.precision == "fp32":
+        app.warn(BF16_UNAVAILABLE)
     for place, operators in model.slow_operators.items():
         verb = "runs" if len(operators) == 1 else "run"
         app.warn(f"{', '.join(operators)} {verb} in {place}, which is slower than a native kernel")

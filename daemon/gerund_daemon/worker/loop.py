@@ -119,6 +119,7 @@ class _Worker:
             "checksum": compiled.checksum,
             "inputs": [asdict(spec) for spec in model.inputs],
             "outputs": [asdict(spec) for spec in model.outputs],
+            "precision": model.device.precision,
             "slow_operators": slow_operators(model.describe()),
         }
         _resume_collecting()
@@ -265,6 +266,7 @@ def _load_options(options: ModelOptions, limits: Fields) -> LoadOptions:
         guard=options.guard,
         cut=options.cut,
         tf32=options.tf32,
+        precision=options.precision,
         # A model may move or merge its axes so that no shape tells where a request ends.
         strassen=options.strassen and options.max_batch == 1,
         memory_limit=limits["max_arena_bytes"],

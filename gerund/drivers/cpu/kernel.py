@@ -86,11 +86,13 @@ class Context:
         guard: bool,
         *,
         strassen: bool = True,
+        bfloat16: bool = False,
     ) -> None:
         self.machine: Machine = jit.machine
         self.threads = threads
         self.guard = guard
         self.strassen = strassen
+        self.bfloat16 = bfloat16
         self._jit = jit
         self._constants = constants
 

@@ -17,7 +17,12 @@ class CpuResources:
         self.jit = Jit(machine)
         self.constants = PackedConstants(options.packings)
         self.context = Context(
-            self.jit, self.constants, threads, options.guard, strassen=options.strassen
+            self.jit,
+            self.constants,
+            threads,
+            options.guard,
+            strassen=options.strassen,
+            bfloat16=options.precision == "bf16",
         )
         # Held during a launch, so that nothing is freed under running code.
         self.lock = threading.RLock()

@@ -72,6 +72,7 @@ def main(
             "Cut": runtime.get("cut"),
             "Threads": runtime["threads"],
             "Guard": "on" if runtime["guard"] else "off",
+            "Precision": "bf16" if runtime.get("precision") == "bf16" else None,
             "Fallback": _fallback_text(runtime.get("fallback")),
             "Batching": f"up to {rows} rows" if (rows := options.get("max_batch", 1)) > 1 else None,
         }

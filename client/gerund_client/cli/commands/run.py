@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from gerund.runtime.api import LoadOptions
+from gerund.wire.precision import BF16_UNAVAILABLE
 from gerund_client.cli.app import App, command
 from gerund_client.cli.debug.report_folder import read_start
 from gerund_client.cli.inputs import InputSources, input_options
@@ -18,6 +19,7 @@ from gerund_client.cli.parameters import (
     device_option,
     guard_option,
     optimisation_option,
+    precision_option,
     strassen_option,
     tf32_option,
     threads_option,
@@ -32,6 +34,7 @@ from gerund_client.cli.parameters import (
 @device_option
 @cut_option
 @threads_option
+@precision_option
 @tf32_option
 @strassen_option
 @guard_option
@@ -45,6 +48,7 @@ def main(
     device: str,
     cut: str | None,
     threads: int | None,
+    precision: str,
     tf32: bool,
     strassen: bool,
     guard: bool,
@@ -60,11 +64,15 @@ def main(
 
         if device == "cpu":
             device = ",".join(f"cpu:{rank}" for rank in range(mpi_size()))
-        options = LoadOptions(device, threads, guard, cut=cut, tf32=tf32, strassen=strassen)
+        options = LoadOptions(
+            device, threads, guard, cut=cut, tf32=tf32, strassen=strassen, precision=precision
+        )
         with load_model(compiled, options) as model:
             if model.rank:
                 model.follow()
                 return
+            if model.device.precision != precision:
+                app.warn(BF16_UNAVAILABLE)
             inputs, start = sources.read(model.inputs), read_start(sources)
             initial = model.snapshot_variables()
             variables = start.variables(initial)

@@ -13,7 +13,7 @@ from gerund.drivers.cpu.kernels.attention.tiles import (
     AttentionArguments,
     HeadsArguments,
 )
-from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, narrow_width
 from gerund.drivers.cpu.parts.emitter import supports_expression
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, RowExpression, is_row_major
 from gerund.graph import Node
@@ -90,7 +90,7 @@ class Attend:
         block_rows = most(1, strips // wanted) * strip
         blocks = -(-queries // block_rows)
 
-        width, lanes = panel_width(self._context.machine), self._context.machine.lanes
+        width, lanes = narrow_width(self._context.machine), self._context.machine.lanes
         all_keys, all_features = (-(-size // width) * width for size in (keys, features))
         # One more cache line keeps the rows of a strip in different sets of the cache.
         stride = all_keys + 16

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gerund.drivers.cpu.arguments import Arguments, Integer, ListOf, Memory
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, fma, lane_count, select, transpose
-from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, panel_width, row_tiles
+from gerund.drivers.cpu.kernels.matmul.microkernel import RegisterTile, narrow_width, row_tiles
 from gerund.drivers.cpu.kernels.matmul.staging import fill_panel, fill_panel_transposed
 from gerund.drivers.cpu.kernels.softmax import exponentiate, keep_scores
 from gerund.drivers.cpu.parts.row_operands import RowExpression, RowFunction, RowOperand
@@ -145,7 +145,7 @@ class AttendMany(_AttentionSpec):
         )
         scores, results = scratch + areas.scores, scratch + areas.results
         factors = scratch + areas.factors
-        width, stride = panel_width(k.machine), a.score_stride
+        width, stride = narrow_width(k.machine), a.score_stride
         result_stride = head.features.ceil_div(width) * width
         with k.when((k.previous_tile < 0) | (k.previous_tile // a.blocks != head.index)):
             self._pack(k, head, keys, values)
@@ -173,17 +173,19 @@ class AttendMany(_AttentionSpec):
                     k.store_noted(target, i, mixed, lanes)
 
     def _pack(self, k: TileCode, head: _Head, keys: Pointer, values: Pointer) -> None:
-        width, (source, stride) = panel_width(k.machine), head.key
+        width, (source, stride) = narrow_width(k.machine), head.key
         for first in k.range(0, head.keys, width):
             panel, left = keys + first * head.depth, head.keys - first
             if self.keys_are_rows:
-                fill_panel_transposed(k, panel, source + first * stride, stride, head.depth, left)
+                fill_panel_transposed(
+                    k, panel, source + first * stride, stride, head.depth, left, width
+                )
             else:
-                fill_panel(k, panel, source + first, stride, head.depth, left)
+                fill_panel(k, panel, source + first, stride, head.depth, left, width)
         source, stride = head.value
         for first in k.range(0, head.features, width):
             panel = values + first * head.keys
-            fill_panel(k, panel, source + first, stride, head.keys, head.features - first)
+            fill_panel(k, panel, source + first, stride, head.keys, head.features - first, width)
 
 
 def _multiply(
@@ -197,10 +199,11 @@ def _multiply(
     target: Pointer,
     target_stride: Val,
 ) -> None:
-    for column in k.range(0, columns, panel_width(k.machine)):
+    width = narrow_width(k.machine)
+    for column in k.range(0, columns, width):
         for row, height in row_tiles(k, rows):
             starts = [left + (row + offset) * left_stride for offset in range(height)]
-            tile = RegisterTile(k, height)
+            tile = RegisterTile(k, height, width // k.lanes)
             tile.accumulate(starts, panels + column * depth, depth)
             tile.store(target + (row * target_stride + column), target_stride)
 

@@ -17,6 +17,7 @@ from gerund.drivers.cpu.arguments import (
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
 from gerund.drivers.cpu.kernel import Context
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
+    LINE_BYTES,
     TILE_ROWS,
     UNROLL,
     Prefetch,
@@ -24,22 +25,21 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import (
     panel_width,
     row_tiles,
 )
+from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts.row_operands import IndexMap, RowExpression, RowOperand
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import DType
 from gerund.graph.traced import least, may_hold, most, pick
 
-# A chunk of a panel stays in L1 while every row of a block passes over it.
-CHUNK_BYTES = 24 << 10
-# A single tile reads each weight once, so prefetching need run only this far ahead.
-_STREAMED_CHUNK_BYTES = 2 << 10
-_MOST_ROWS = 96
+# A single tile reads each weight once, so prefetching need run only this many steps ahead.
+_STREAMED_CHUNK = 16
 _GROUP_COLUMNS = 64
-# The rows of a block stay in L2 from one panel to the next if they take no more than this.
-_RESIDENT_BYTES = 256 << 10
 # Fewer steps of a vector than this are not worth a tile of their own.
 _SMALLEST_TILE = 8192
 _ROWS_AHEAD = 4
+# The panels that a single row reads at a time, and the steps by which it prefetches them.
+_STREAMS = 4
+_STREAMS_AHEAD = 8
 
 
 class Branch(Arguments):
@@ -142,11 +142,21 @@ def even_share(total: int, largest: int, multiple: int = 1) -> int:
     return -(-total // (parts * multiple)) * multiple
 
 
+def chunk_bytes(machine: Machine) -> int:
+    """A chunk of a panel stays in L1 while every row of a block passes over it."""
+    return machine.l1_bytes * 3 // 4
+
+
+def most_rows(machine: Machine) -> int:
+    """Taller blocks stream the weights less often, but their rows must stay in L2."""
+    return 96 if machine.l2_bytes < 1 << 20 else 192
+
+
 def plan_blocks(context: Context, batch: int, problem: Problem) -> Blocking:
     rows, columns, depth, _, branches = problem
     width = panel_width(context.machine)
     panels = -(-columns // width)
-    block_rows = even_share(rows, _MOST_ROWS)
+    block_rows = even_share(rows, most_rows(context.machine))
     is_narrow = batch * branches * panels < 2 * context.threads
     if may_hold(is_narrow):
         lower = least(block_rows, even_share(rows, most(12, -(-rows // context.threads))))
@@ -154,14 +164,16 @@ def plan_blocks(context: Context, batch: int, problem: Problem) -> Blocking:
     row_blocks = -(-rows // block_rows)
 
     # Wide groups read the rows less often; narrow ones balance the threads.
-    widest = _GROUP_COLUMNS * pick(block_rows * depth * 4 <= _RESIDENT_BYTES, 1, 2) // width
+    stays_in_l2 = block_rows * depth * 4 <= context.machine.l2_bytes // 2
+    widest = _GROUP_COLUMNS * pick(stays_in_l2, 1, 2) // width
+    widest = pick(rows == 1, _STREAMS, widest)
     wanted = -(-4 * context.threads // (batch * row_blocks * branches))
     steps = most(block_rows, 4) * depth * (width // context.machine.lanes)
     group_panels = most(
         1, least(widest, panels // wanted), least(-(-_SMALLEST_TILE // steps), panels)
     )
-    chunk_bytes = pick(rows > TILE_ROWS, CHUNK_BYTES, _STREAMED_CHUNK_BYTES)
-    chunk = even_share(depth, chunk_bytes // (width * 4), UNROLL)
+    deepest = pick(rows > TILE_ROWS, chunk_bytes(context.machine) // (width * 4), _STREAMED_CHUNK)
+    chunk = even_share(depth, deepest, UNROLL)
     return Blocking(block_rows, row_blocks, group_panels, -(-panels // group_panels), chunk)
 
 
@@ -243,9 +255,37 @@ class MultiplyBlocks:
                 target.store(column, finish(column, lanes, product), lanes)
 
     def _add_up(self, k: TileCode, block: Block) -> None:
+        with k.when((block.rows == 1) & (block.panels > 1)):
+            self._add_up_row(k, block)
+        with k.otherwise():
+            self._add_up_tiles(k, block)
+
+    def _add_up_row(self, k: TileCode, block: Block) -> None:
+        """Reads several panels abreast, since memory gives more to several streams than to one.
+
+        Each sum is added up in the same order as in a tile, and so has the same bits.
+        """
+        width = panel_width(k.machine)
+        for first in k.range(0, block.panels, _STREAMS):
+            panels = [(first + i).at_most(block.panels - 1) for i in range(_STREAMS)]
+            tiles = [self.arithmetic.tile(k, 1) for _ in panels]
+            to_next_panels = _STREAMS * block.panel_size - block.depth * width
+            for i in k.range(block.depth):
+                wrap = select(i + _STREAMS_AHEAD < block.depth, 0, to_next_panels)
+                for panel, tile in zip(panels, tiles, strict=True):
+                    at = block.right + (panel * block.panel_size + i * width)
+                    for line in range(0, width, LINE_BYTES // at.dtype.itemsize):
+                        (at + wrap).prefetch(_STREAMS_AHEAD * width + line)
+                    right = [at.load(lane, k.lanes) for lane in range(0, width, k.lanes)]
+                    tile.update((block.left + i).__getitem__, right)
+            for panel, tile in zip(panels, tiles, strict=True):
+                tile.store(block.sums + panel * width, 0)
+
+    def _add_up_tiles(self, k: TileCode, block: Block) -> None:
         """Each register tile fetches its share of the weights that come next."""
         width, tallest = panel_width(k.machine), self.arithmetic.tallest
         share = k.index(width * block.right.dtype.itemsize).ceil_div(block.rows.ceil_div(tallest))
+        lines = -(-width * block.right.dtype.itemsize // LINE_BYTES)
         for done in k.range(0, block.depth, block.chunk):
             steps = (block.depth - done).at_most(block.chunk)
             for panel in k.range(block.panels):
@@ -256,7 +296,7 @@ class MultiplyBlocks:
                     target = block.sums + (row * block.stride + panel * width)
                     with k.when(done > 0):
                         tile.load(target, block.stride)
-                    count = UNROLL if height < tallest - 1 else 2
+                    count = lines * (UNROLL if height < tallest - 1 else 2)
                     prefetch = Prefetch(coming + fetched.value, share, count)
                     starts = [block.left + ((row + i) * block.depth + done) for i in range(height)]
                     tile.accumulate(starts, weights, steps, prefetch)

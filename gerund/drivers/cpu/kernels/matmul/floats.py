@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from gerund.drivers.cpu.arguments import Items, Ref, Untyped
-from gerund.drivers.cpu.dsl import Lanes, Val
+from gerund.drivers.cpu.dsl import Lanes, Val, fma
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.matmul import strassen
+from gerund.drivers.cpu.kernels.matmul.bfloat16 import PairDot, pack_pairs, pair_dot
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Branch,
     MultiplyBlocks,
@@ -37,7 +38,7 @@ from gerund.drivers.cpu.parts.row_operands import (
 )
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType, Node
-from gerund.graph.dtypes import FLOAT32
+from gerund.graph.dtypes import BFLOAT16, FLOAT32
 from gerund.graph.traced import may_hold
 from gerund.lower.forms import Product
 from gerund.ops.core.operator import dtype_of
@@ -52,17 +53,16 @@ class FloatArithmetic:
     panels: DType
     sums: DType = FLOAT32
     tallest: int = TILE_ROWS
+    dot: PairDot | None = None
 
     def tile(self, k: TileCode, rows: int) -> RegisterTile:
-        return RegisterTile(k, rows)
+        return RegisterTile(k, rows, multiply_add=self.dot or fma)
 
     def correction(self, k: TileCode, sources: Items[Untyped]) -> Callable[[Val, Val, Lanes], Val]:
         return lambda sums, column, lanes: sums
 
 
 class MatMul:
-    name = "matmul"
-
     def __init__(self, node: Node, form: Product, context: Context) -> None:
         self._context, self._form = context, form
         self._width = panel_width(context.machine)
@@ -71,20 +71,23 @@ class MatMul:
         left, right = dtype_of(node, 0), dtype_of(node, 1)
         constants = [value.constant for value in node.inputs[1 :: self._inputs] if value]
         weights = [_as_right(w, form.transpose_b) for w in constants if w is not None]
-        may_mix_rows = context.strassen and bool(weights) and not form.independent_rows
+        self._dot = dot = pair_dot(context) if weights else None
+        self.name = "matmul bf16" if dot else "matmul"
+        may_mix_rows = context.strassen and bool(weights) and not (form.independent_rows or dot)
         is_large = may_mix_rows and all(map(strassen.suits, weights))
-        layout = (self._width, 2 if is_large else 1)
+        layout = (self._width, 2 if is_large else 1, bool(dot))
         self._weights = [
-            context.pack(("panels", *layout), [w], partial(pack_panels, w, *layout))
+            context.pack(("panels", *layout), [w], partial(_pack_weights, w, *layout))
             for w in weights
         ]
         self._stage_rows, self._stage_panels = None, None
-        if left != FLOAT32 or form.transpose_a:
-            self._stage_rows = context.compile(StageRows(left, FLOAT32, form.transpose_a))
+        factors = BFLOAT16 if dot else FLOAT32
+        if dot or left != FLOAT32 or form.transpose_a:
+            self._stage_rows = context.compile(StageRows(left, factors, form.transpose_a))
         if not self._weights:
             self._stage_panels = context.compile(StagePanels(right, form.transpose_b))
         self._epilogue = RowExpression.of(form.epilogue, node)
-        arithmetic = FloatArithmetic(right if self._weights else FLOAT32)
+        arithmetic = FloatArithmetic(right if weights and not dot else FLOAT32, dot=dot)
         spec = MultiplyBlocks(arithmetic, self._epilogue)
         self._multiply = context.compile(spec)
         self._strassen = context.compile(strassen.MultiplyByStrassen(spec)) if is_large else None
@@ -102,15 +105,17 @@ class MatMul:
             return None
 
         phases, scratch_bytes, source = [], 0, Ref.input(0)
+        # From here on, depth counts the 32-bit elements of a row.
+        elements, depth = depth, (depth + 1) // 2 if self._dot else depth
         if self._stage_rows:
             count = math.prod(left[:-1])
-            tiles, per_tile = self._context.split(count, depth)
+            tiles, per_tile = self._context.split(count, elements)
             staging = RowsArguments(
                 matrices=source,
                 staged=Ref.scratch(),
                 rows=rows,
-                depth=depth,
-                padded=depth,
+                depth=elements,
+                padded=2 * depth if self._dot else depth,
                 count=count,
                 per_tile=per_tile,
             )
@@ -168,6 +173,10 @@ class MatMul:
             product = product_arguments(problem, blocks, source, branches, offsets)
             phases.append(self._multiply.phase(count * blocks.tiles(problem) * is_plain, product))
         return CpuLaunch(phases, scratch_bytes, thread_bytes)
+
+
+def _pack_weights(weights: Array, width: int, multiple: int, in_pairs: bool) -> Array:
+    return pack_panels(pack_pairs(weights) if in_pairs else weights, width, multiple)
 
 
 def _as_right(weights: Array, transposed: bool) -> Array:

@@ -1,5 +1,6 @@
 """The register tile at the heart of every float product, and the panels that it reads."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from gerund.graph.dtypes import FLOAT32
 # Six rows keep both FMA pipes busy, and their addresses still fit in registers.
 TILE_ROWS = 6
 UNROLL = 4
+LINE_BYTES = 64
 
 
 def tile_vectors(machine: Machine) -> int:
@@ -22,6 +24,14 @@ def tile_vectors(machine: Machine) -> int:
 
 def panel_width(machine: Machine) -> int:
     return tile_vectors(machine) * machine.lanes
+
+
+def narrow_width(machine: Machine) -> int:
+    """A panel for work that would leave much of a wider one empty, or overflow L1 with it.
+
+    It differs only on AVX-512, where its 12 accumulators still keep both FMA pipes busy.
+    """
+    return min(panel_width(machine), 32)
 
 
 def pack_panels(matrix: Array, width: int, multiple: int = 1) -> Array:
@@ -59,6 +69,13 @@ class Prefetch(NamedTuple):
     # Prefetch instructions for every `UNROLL` elements of depth.
     instructions: int = 2
 
+    def emit(self, i: Val, ahead: int) -> None:
+        """Those of the instructions that go with the element `i + ahead` of an unrolled loop."""
+        if ahead % max(UNROLL // self.instructions, 1) == 0:
+            offset = (i + ahead) * self.step
+            for line in range(max(self.instructions // UNROLL, 1)):
+                (self.start.view(np.uint8) + line * LINE_BYTES).prefetch(offset, locality=2)
+
 
 class RegisterTile:
     """`rows` by `vectors` accumulators, which start at zero."""
@@ -84,6 +101,16 @@ class RegisterTile:
             for total, vector in zip(sums, right, strict=True):
                 total.value = self._multiply_add(scalar, vector, total.value)
 
+    def end_step(self, *, pin: bool = False) -> None:
+        """Keeps the next step's loads out of this one, and with `pin` its sums out of the next.
+
+        With 32 registers, LLVM would overlap the steps of an unrolled loop until sums spill.
+        """
+        if self._k.machine.registers == 32:
+            for total in itertools.chain(*self.sums) if pin else ():
+                total.value = pinned(total.value)
+            self._k.text.do('call void asm sideeffect "", "~{memory}"()')
+
     def accumulate(
         self,
         rows: Sequence[Pointer],
@@ -104,9 +131,10 @@ class RegisterTile:
         whole = k.index(depth) & -UNROLL
         for i in k.range(0, whole, UNROLL):
             for ahead in range(UNROLL):
-                if prefetch and ahead % (UNROLL // prefetch.instructions) == 0:
-                    prefetch.start.view(np.uint8).prefetch((i + ahead) * prefetch.step, locality=2)
+                if prefetch:
+                    prefetch.emit(i, ahead)
                 step(i, ahead)
+                self.end_step()
         for i in k.range(whole, depth):
             step(i, 0)
 

@@ -11,10 +11,9 @@ from gerund.graph.dtypes import FLOAT32
 
 
 def fill_panel(
-    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val
+    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val, width: int
 ) -> None:
     """From `depth` rows that lie `stride` apart. Past `columns`, the panel gets zeros."""
-    width = panel_width(k.machine)
     starts = range(0, width, k.lanes)
     with k.when(columns >= width):
         for i in k.range(depth):
@@ -27,13 +26,12 @@ def fill_panel(
 
 
 def fill_panel_transposed(
-    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val
+    k: Code, panel: Pointer, source: Pointer, stride: Val, depth: Val, columns: Val, width: int
 ) -> None:
     """From `columns` rows that lie `stride` apart. Past those, the panel repeats the last.
 
     Up to a vector's lanes of rows past `depth` are overwritten.
     """
-    width = panel_width(k.machine)
     for first in k.range(0, width, k.lanes):
         rows = [source + (first + lane).at_most(columns - 1) * stride for lane in range(k.lanes)]
         for i, lanes in k.vectors(0, depth):
@@ -70,9 +68,9 @@ class StagePanels:
             matrix, first = matrices + batch * depth * columns, panel * width
             target, left = staged + position * a.panel_size, columns - first
             if self.transposed:
-                fill_panel_transposed(k, target, matrix + first * depth, depth, depth, left)
+                fill_panel_transposed(k, target, matrix + first * depth, depth, depth, left, width)
             else:
-                fill_panel(k, target, matrix + first, columns, depth, left)
+                fill_panel(k, target, matrix + first, columns, depth, left, width)
 
 
 class RowsArguments(Arguments):

@@ -16,17 +16,23 @@ from gerund.drivers.cpu.arguments import Arguments, Integer, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, reduce, select
 from gerund.drivers.cpu.kernel import Context, thread_areas
 from gerund.drivers.cpu.kernels.matmul.blocks import (
-    CHUNK_BYTES,
     Block,
     Blocking,
     Branch,
     MultiplyBlocks,
     Problem,
     ProductArguments,
+    chunk_bytes,
     even_share,
+    most_rows,
     product_arguments,
 )
-from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, RegisterTile, panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import (
+    LINE_BYTES,
+    TILE_ROWS,
+    RegisterTile,
+    panel_width,
+)
 from gerund.drivers.cpu.parts.row_operands import IndexMap
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
@@ -34,12 +40,11 @@ from gerund.graph.dtypes import FLOAT32, INT32
 from gerund.graph.traced import least, most, pick
 
 _FEWEST_ROWS = 48
-_MOST_ROWS = 96
 _GROUP_COLUMNS = 64
 _LEAST_DEPTH = 256
 _FEWEST_COLUMNS = 256
-# A thread must use the rows that it stages for this many columns.
-_FEWEST_COLUMNS_PER_THREAD = 128
+# A thread must use the rows that it stages for this many panels.
+_FEWEST_PANELS_PER_THREAD = 8
 # The most by which the norms of two rows, or of two columns, of the weights may differ.
 _WIDEST_SPREAD = 64
 
@@ -95,9 +100,11 @@ def suits(weights: Array) -> bool:
 
 
 def pays(context: Context, problem: Problem) -> bool:
-    columns = problem.columns * problem.branches * -(-problem.rows // _MOST_ROWS)
-    is_wide = columns >= _FEWEST_COLUMNS_PER_THREAD * context.threads
-    return (problem.rows >= _FEWEST_ROWS) & is_wide
+    machine = context.machine
+    columns = problem.columns * problem.branches * -(-problem.rows // most_rows(machine))
+    is_wide = columns >= _FEWEST_PANELS_PER_THREAD * panel_width(machine) * context.threads
+    # Wider vectors multiply faster, but the weights to be subtracted come from L2 no sooner.
+    return (problem.rows >= _FEWEST_ROWS * max(machine.lanes // 8, 1)) & is_wide
 
 
 def plan_strassen(
@@ -108,11 +115,11 @@ def plan_strassen(
     rows = pick(length % 2 == 0, problem.rows, length)
     count, problem = problem.rows // rows, problem._replace(rows=rows)
     width = panel_width(context.machine)
-    block_rows = even_share(problem.rows, _MOST_ROWS, 2)
+    block_rows = even_share(problem.rows, most_rows(context.machine), 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
     wanted = -(-4 * context.threads // (count * row_blocks * problem.branches))
     group = most(1, least(_GROUP_COLUMNS // 2 // width, pairs // wanted))
-    chunk = even_share(problem.depth, CHUNK_BYTES // (2 * width), 2 * _RUN)
+    chunk = even_share(problem.depth, chunk_bytes(context.machine) // (2 * width), 2 * _RUN)
     blocking = Blocking(block_rows, row_blocks, 2 * group, -(-pairs // group), chunk)
     height = block_rows // 2 + TILE_ROWS
     starts, size = thread_areas(
@@ -315,12 +322,16 @@ class _Product(NamedTuple):
             return vector
 
         for i in k.range(0, self.depth, _RUN):
-            Pointer.at(self.fetch.value, np.uint8).prefetch(0, locality=2)
+            for line in range(0, width * FLOAT32.itemsize, LINE_BYTES):
+                Pointer.at(self.fetch.value, np.uint8).prefetch(line, locality=2)
             self.fetch.value += self.share * _RUN
             left = self.staged + (row * self.depth + i * height)
             for step in range(_RUN):
                 right = [weights(i, step * width + at) for at in range(0, width, k.lanes)]
                 tile.update(partial(_staged_element, left + step), right)
+                # On Arm, the stores that fill the panel already keep the steps apart.
+                if source is None or k.machine.is_x86:
+                    tile.end_step(pin=source is not None)
         tile.store(target, width)
 
 

@@ -38,7 +38,7 @@ class ConvolutionKernel:
             self._algorithm = Depthwise(*common)
         elif filters.groups == 1 and filters.count <= MOST_FILTERS and filters.channels >= lanes:
             self._algorithm = Narrow(*common)
-        elif tile := choose_tile(filters, node.output.shape or (), lanes):
+        elif tile := choose_tile(filters, node.output.shape or (), context):
             self._algorithm = Winograd(*common, tile)
         else:
             self._algorithm = Direct(*common, planar=False)

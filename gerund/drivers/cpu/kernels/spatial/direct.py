@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Integer, Memory, Ref
-from gerund.drivers.cpu.dsl import select
+from gerund.drivers.cpu.dsl import Val, fma, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Phase
-from gerund.drivers.cpu.kernels.matmul.microkernel import UNROLL, panel_width
+from gerund.drivers.cpu.kernels.matmul.bfloat16 import PairDot, pack_pairs, pair_dot
+from gerund.drivers.cpu.kernels.matmul.microkernel import UNROLL, narrow_width, panel_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.patches import (
     GridAxis,
@@ -36,18 +37,15 @@ from gerund.drivers.cpu.kernels.spatial.product import (
 from gerund.drivers.cpu.kernels.spatial.results import Epilogue, ResultArguments, Results
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
-from gerund.graph.dtypes import FLOAT32, INT64
+from gerund.graph.dtypes import BFLOAT16, FLOAT32, INT64
 from gerund.graph.traced import most
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
-# The part of a panel that stays close while a block's rows pass it, in floats.
-_PANEL_FLOATS = 8192
 # A block's windows should stay in L2, but lower blocks would stream the weights too often.
-_BLOCK_FLOATS = 32 * 1024
 _BLOCK_ROWS = (54, 96)
-# Shallow panels are taken several abreast, so that results are written along their rows.
-_ABREAST_FLOATS = 32 * 1024
+
+_Size = TypeVar("_Size", int, Val)
 
 
 class WindowArguments(Arguments):
@@ -61,7 +59,7 @@ class WindowArguments(Arguments):
     filters: Integer
     # Elements between the outputs of neighbouring pixels.
     output_step: Integer
-    # A window's elements, and how many of them are multiplied at a time.
+    # A window's elements, and how many of them, or of their pairs, are multiplied at a time.
     depth: Integer
     depth_step: Integer
     # Elements between the windows of neighbouring pixels.
@@ -77,14 +75,19 @@ class WindowProduct:
     image: DType
     rank: int
     epilogue: Epilogue
+    width: int
+    dot: PairDot | None
 
     def emit(self, k: TileCode, a: WindowArguments) -> None:
-        width = panel_width(k.machine)
+        width = self.width
         weights, bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
         share, patches = Share(k, a.share), Patches(k, a.patches, self.image, self.rank)
         results = Results(k, a.results, self.epilogue)
         filters, depth, stride, in_place = a.filters, a.depth, a.stride, a.in_place
         sums = k.thread_scratch(FLOAT32)
+        if self.dot:
+            pairs = Rows(sums, _pair_stride(depth))
+            sums = pairs.at(share.block_rows)
         windows = sums + share.block_rows * width
         outputs = (windows + select(in_place != 0, 0, share.block_rows * stride)).view(INT64)
 
@@ -102,6 +105,10 @@ class WindowProduct:
                 outputs[row] = (share.first_row + row) * a.output_step
         pixels = a.patches.image.of(FLOAT32) + (share.first_row * stride + share.group * a.channels)
         left = Rows(pixels.where(in_place != 0, windows), stride)
+        if self.dot:
+            with k.when(share.is_new):
+                _round_rows(k, left, pairs, share.rows, depth)
+            left, depth = pairs, depth.ceil_div(2)
 
         tiles = RowTiles(k, share.rows)
         # While a piece of a panel is in use, each row tile fetches its part of the next one.
@@ -126,17 +133,36 @@ class WindowProduct:
                         multiply_tile(
                             k,
                             height,
-                            Rows(left.at(row) + start, stride),
+                            Rows(left.at(row) + start, left.stride),
                             pieces + i * depth * width,
                             length,
                             Rows(initial, select(is_first, k.index(0), width)),
                             partial,
                             (following + (tile * panels + i) * length * pace, pace),
+                            width,
+                            self.dot or fma,
                         )
                         with k.when(is_last):
                             results.write_rows(
-                                partial, height, (outputs + row).__getitem__, channel, filters
+                                partial,
+                                height,
+                                (outputs + row).__getitem__,
+                                channel,
+                                filters,
+                                width,
                             )
+
+
+def _pair_stride(depth: _Size) -> _Size:
+    """The floats between rows of bfloat16: an odd number of cache lines."""
+    return ((depth + (2 * LINE_FLOATS - 1)) // (2 * LINE_FLOATS) | 1) * LINE_FLOATS
+
+
+def _round_rows(k: TileCode, source: Rows, pairs: Rows, count: Val, depth: Val) -> None:
+    """The zeros that a partial vector loads complete the last pair."""
+    for row in k.range(count):
+        for i, lanes in k.vectors(0, depth, 2 * k.lanes):
+            pairs.at(row).view(BFLOAT16).store(i, source.at(row).load(i, lanes))
 
 
 class _Pass(NamedTuple):
@@ -147,6 +173,8 @@ class _Pass(NamedTuple):
     # The lowest and the highest offset of a tap along each axis.
     extents: Sequence[tuple[int, int]]
     runs: Array
+    # The elements of a window.
+    depth: int
     weights: Array
 
 
@@ -160,15 +188,18 @@ class _Grid(NamedTuple):
 
 
 class Direct:
-    name = "direct"
-
     def __init__(
         self, filters: Filters, image: DType, epilogue: Epilogue, context: Context, *, planar: bool
     ) -> None:
         """`planar` says that the image is row-major and not channels-last."""
         self._filters, self._context, self._planar = filters, context, planar
-        self._width = panel_width(context.machine)
-        self._function = context.compile(WindowProduct(image, filters.rank, epilogue))
+        # Of the two, the one that multiplies fewer columns, and else the wider.
+        widths = panel_width(context.machine), narrow_width(context.machine)
+        self._width = min(widths, key=lambda width: round_up(filters.count, width))
+        self._dot = pair_dot(context)
+        self.name = "direct bf16" if self._dot else "direct"
+        spec = WindowProduct(image, filters.rank, epilogue, self._width, self._dot)
+        self._function = context.compile(spec)
         self._results = epilogue.arguments()
         self._can_read_in_place = (
             image == FLOAT32 and not planar and filters.taps == math.prod(filters.strides) == 1
@@ -201,14 +232,13 @@ class Direct:
         ]
         taps = [tuple(zip(*tap, strict=True)) for tap in itertools.product(*along)]
         picks = [np.ravel_multi_index(position, filters.kernel) for _, position in taps]
+        depth = len(taps) * filters.channels
 
         def arrange(weights: Array) -> Array:
             picked = weights[:, picks] if filters.is_transposed else weights
             ordered = picked.swapaxes(1, 2) if self._planar else picked
-            depth = len(taps) * filters.channels
-            return pack_overlapping(
-                ordered.reshape(filters.groups, depth, filters.count), self._width
-            )
+            matrix = ordered.reshape(filters.groups, depth, filters.count)
+            return pack_overlapping(pack_pairs(matrix) if self._dot else matrix, self._width)
 
         dense = self._planar or filters.groups == 1
         offsets = [offset for offset, _ in taps]
@@ -217,7 +247,8 @@ class Direct:
             remainders,
             [(axis[0][0], axis[-1][0]) if axis else (0, 0) for axis in along],
             self._context.pack(("runs", runs.shape, runs.tobytes()), (), lambda: runs),
-            filters.pack(self._context, ("direct", self._planar, *picks), arrange),
+            depth,
+            filters.pack(self._context, (self.name, self._width, self._planar, *picks), arrange),
         )
 
     def _grid(self, each: _Pass, image: Sizes, output: Sizes, pads: Sizes) -> _Grid:
@@ -264,15 +295,18 @@ class Direct:
     def _phase(self, each: _Pass, image: Sizes, grid: _Grid, in_place: bool) -> tuple[Phase, int]:
         """With the scratch bytes that each thread needs."""
         filters, context = self._filters, self._context
-        groups, panels, depth, width = each.weights.shape
+        depth, (groups, panels, steps, width) = each.depth, each.weights.shape
+        l1_floats, l2_floats = context.machine.l1_bytes // 4, context.machine.l2_bytes // 4
         pixels = math.prod(grid.counts)
         lowest, highest = _BLOCK_ROWS
-        tallest = min(max(_BLOCK_FLOATS // max(depth, 1), lowest), highest)
+        tallest = min(max(l2_floats // 4 // max(depth, 1), lowest), highest)
         work = pixels * each.weights.size
         shares = Shares.of(pixels, tallest, groups, panels, work, context.threads)
-        pieces = max(ceil_div(depth * width, _PANEL_FLOATS), 1)
-        depth_step = max(round_up(ceil_div(depth, pieces), UNROLL), 1)
-        abreast = max(_ABREAST_FLOATS // max(depth * width, 1), 1) if pieces == 1 else 1
+        # A piece of a panel stays in L1 while a block's rows pass it.
+        pieces = max(ceil_div(steps * width, l1_floats), 1)
+        depth_step = max(round_up(ceil_div(steps, pieces), UNROLL), 1)
+        # Shallow panels are taken several abreast, so that results are written along their rows.
+        abreast = max(l2_floats // 4 // max(steps * width, 1), 1) if pieces == 1 else 1
         # An odd number of cache lines spreads the rows over the cache's sets.
         lines = ceil_div(depth + context.machine.lanes, LINE_FLOATS) | 1
         stride = image[1] if in_place else lines * LINE_FLOATS
@@ -301,7 +335,8 @@ class Direct:
             abreast=abreast,
         )
         tiles = shares.blocks * groups * shares.chunks
-        row_bytes = (width + (0 if in_place else stride)) * FLOAT32.itemsize + INT64.itemsize
+        floats = width + (0 if in_place else stride) + (_pair_stride(depth) if self._dot else 0)
+        row_bytes = floats * FLOAT32.itemsize + INT64.itemsize
         scratch = shares.block_rows * row_bytes + Patches.table_bytes(
             filters.rank, shares.block_rows
         )

@@ -1,19 +1,18 @@
 """The matrix product inside every dense convolution, and how it is shared between threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Integer
-from gerund.drivers.cpu.dsl import Pointer, Val
+from gerund.drivers.cpu.dsl import Pointer, Val, fma
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
     TILE_ROWS,
     UNROLL,
     Prefetch,
     RegisterTile,
     pack_panels,
-    panel_width,
 )
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
@@ -61,16 +60,17 @@ def multiply_tile(
     initial: Rows,
     sums: Pointer,
     ahead: tuple[Pointer, Val],
+    width: int,
+    multiply_add: Callable[[Val, Val, Val], Val] = fma,
 ) -> None:
     """`sums = initial + left @ panel` for `height` rows.
 
     Meanwhile it prefetches from `ahead[0]` on, `ahead[1]` bytes for each element of depth.
     """
-    width = panel_width(k.machine)
     prefetch = Prefetch(*ahead, min(max(width // LINE_FLOATS, 1), UNROLL))
     for rows in range(TILE_ROWS, 0, -1):
         with k.when(height == rows):
-            tile = RegisterTile(k, rows)
+            tile = RegisterTile(k, rows, width // k.lanes, multiply_add=multiply_add)
             tile.load(*initial)
             tile.accumulate([left.at(row) for row in range(rows)], panel, depth, prefetch)
             tile.store(sums, width)

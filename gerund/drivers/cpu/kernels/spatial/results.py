@@ -9,7 +9,6 @@ from enum import Enum
 from gerund.drivers.cpu.arguments import Arguments, Memory, MemoryList, Ref
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, computed_as
 from gerund.drivers.cpu.kernel import Shapes
-from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
 from gerund.drivers.cpu.parts.emitter import emit_expression
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Node, Value
@@ -116,10 +115,16 @@ class Results:
         return emit_expression(self._k, self._expression, operand, result=sums, lanes=lanes)
 
     def write_rows(
-        self, sums: Pointer, rows: Val, pixel: Callable[[Val], Val], channel: Val, columns: Val
+        self,
+        sums: Pointer,
+        rows: Val,
+        pixel: Callable[[Val], Val],
+        channel: Val,
+        columns: Val,
+        width: int,
     ) -> None:
-        """Write rows of sums that are a panel wide, but no more than `columns` of each."""
-        k, width = self._k, panel_width(self._k.machine)
+        """Write rows of sums that are `width` wide, but no more than `columns` of each."""
+        k = self._k
         vectors = range(0, width, k.lanes)
         # An epilogue may end in another type, which would not fit in the place of its sums.
         loads_first = self._whole and computed_as(self._output.dtype) == sums.dtype

@@ -14,7 +14,7 @@ import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Integer, Memory
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
-from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import narrow_width
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
     Rows,
@@ -90,7 +90,7 @@ class _Writer:
         self._data, self._filter, self._result = zip(
             *(axis.matrices() for axis in self._axes), strict=True
         )
-        self._width = panel_width(k.machine)
+        self._width = narrow_width(k.machine)
         self._points = spec.down.points * spec.across.points
         self._image, self._zeros = a.image.of(spec.image), a.zeros.of(FLOAT32)
         self._weights, self._bias = a.weights.of(FLOAT32), a.bias.of(FLOAT32)
@@ -208,6 +208,7 @@ class _Writer:
                         ),
                         sums,
                         (following + (at * tiles.count + tile) * depth * pace, pace),
+                        width,
                     )
 
     def _transform_weights(self, weights: Pointer, depth: Val, mix: Row) -> None:
@@ -260,7 +261,7 @@ class _Writer:
                 tile.store(index * width + lane, value + bias.load(lane, k.lanes))
         for i, count, pixel in self._output_rows(row):
             line = tile + i * (across.outputs * width)
-            self._results.write_rows(line, count, pixel, channel, self._filters)
+            self._results.write_rows(line, count, pixel, channel, self._filters, width)
 
 
 def _transform_both(matrices: Sequence[Matrix], block: Sequence[Sequence[Val]]) -> list[Val]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gerund.drivers.cpu.arguments import Ref
 from gerund.drivers.cpu.kernel import Context, CpuLaunch
-from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, panel_width
+from gerund.drivers.cpu.kernels.matmul.microkernel import TILE_ROWS, narrow_width
 from gerund.drivers.cpu.kernels.spatial.filters import Filters
 from gerund.drivers.cpu.kernels.spatial.product import (
     LINE_FLOATS,
@@ -41,11 +41,6 @@ _MOST_POINTS_IN_ALL = 81
 # What a side of the output is taken to be when only a request tells, by rank.
 _USUAL_SIDE = {1: 256, 2: 28}
 _OUTPUTS = (2, 4)
-# Transformed weights that a thread holds at a time. For a single tile of rows, transforming
-# dominates, and is faster if the plain weights stay in L1 too.
-_SLAB_FLOATS = 6144
-_SMALL_SLAB_FLOATS = 2304
-_BLOCK_FLOATS = 96 * 1024
 _BLOCK_ROWS = (30, 54)
 
 # Costs for each point, in multiplications of the register tile.
@@ -55,8 +50,11 @@ _TRANSFORM_COST = 10.0
 _WORTHWHILE = 0.85
 
 
-def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, Minimal] | None:
+def choose_tile(
+    filters: Filters, output: Shape, context: Context
+) -> tuple[Minimal, Minimal] | None:
     """The transforms down and across that cost least, if they beat the direct product."""
+    lanes = context.machine.lanes
     if filters.rank > 2 or filters.taps == 1 or filters.channels % lanes:
         return None
     usual = _USUAL_SIDE[filters.rank]
@@ -69,17 +67,24 @@ def choose_tile(filters: Filters, output: Shape, lanes: int) -> tuple[Minimal, M
         return None
     most = MOST_POINTS if 1 in kernel else _MOST_POINTS_OF_TWO
 
+    # Wider vectors multiply faster, but weights that do not fit in L2 arrive no sooner.
+    weight_bytes = filters.taps * filters.channels * filters.count * FLOAT32.itemsize
+    is_streamed = weight_bytes > context.machine.l2_bytes
+    weight_cost = _WEIGHT_COST * (max(lanes // 8, 1) if is_streamed else 1)
+    # The transforms would magnify the rounding of bfloat16, so only the direct product uses it.
+    direct_cost = batch * math.prod(sides) * filters.taps / (2 if context.bfloat16 else 1)
+
     def cost(axes: Sequence[Minimal]) -> float:
         tiles: int = batch * math.prod(map(_tile_count, axes, sides, dilations))
         transforms: float = _TRANSFORM_COST * (1 / filters.channels + 1 / filters.count)
         blocks: int = ceil_div(tiles, _BLOCK_ROWS[0])
-        return _points(axes) * (tiles * (1 + transforms) + blocks * _WEIGHT_COST)
+        return _points(axes) * (tiles * (1 + transforms) + blocks * weight_cost)
 
     options = itertools.product(
         *(_options(*axis, most) for axis in zip(kernel, strides, strict=True))
     )
     best = min((o for o in options if _points(o) <= _MOST_POINTS_IN_ALL), key=cost, default=None)
-    if best is None or not cost(best) < _WORTHWHILE * batch * math.prod(sides) * filters.taps:
+    if best is None or not cost(best) < _WORTHWHILE * direct_cost:
         return None
     return best[0], best[1]
 
@@ -118,7 +123,7 @@ class Winograd:
         axes: tuple[Minimal, Minimal],
     ) -> None:
         self._filters, self._context, self._axes = filters, context, axes
-        self._width = width = panel_width(context.machine)
+        self._width = width = narrow_width(context.machine)
         self._function = context.compile(WinogradProduct(image, *axes, epilogue))
 
         def arrange(weights: Array) -> Array:
@@ -128,7 +133,7 @@ class Winograd:
         length = max(filters.channels, width)
         zeros = context.pack(("zeros", length), (), lambda: np.zeros(length, FLOAT32))
         self._zeros = Ref.packed(zeros)
-        self._weights = Ref.packed(filters.pack(context, "winograd", arrange))
+        self._weights = Ref.packed(filters.pack(context, ("winograd", width), arrange))
         self._bias = Ref.packed(filters.pack_bias(context, width))
         self._results = epilogue.arguments()
 
@@ -138,7 +143,9 @@ class Winograd:
         counts = list(map(_tile_count, self._axes, sides, dilations))
         tiles, panels = image[0] * math.prod(counts), ceil_div(filters.count, width)
         lowest, highest = _BLOCK_ROWS
-        tallest = min(max(_BLOCK_FLOATS // (points * filters.channels), lowest), highest)
+        # A block's transformed inputs should leave a quarter of L2 free.
+        row_bytes = points * filters.channels * FLOAT32.itemsize
+        tallest = min(max(self._context.machine.l2_bytes * 3 // 4 // row_bytes, lowest), highest)
         work = tiles * points * filters.channels * output[1]
         shares = Shares.of(tiles, tallest, filters.groups, panels, work, self._context.threads)
         slab = self._slab(shares.block_rows)
@@ -181,7 +188,10 @@ class Winograd:
     def _slab(self, rows: int) -> int:
         """How many channels are multiplied at a time: whole vectors, in nearly equal parts."""
         lanes, channels = self._context.machine.lanes, self._filters.channels
-        floats = pick(rows > TILE_ROWS, _SLAB_FLOATS, _SMALL_SLAB_FLOATS)
+        # For a single tile of rows, transforming dominates, and is faster if the plain weights
+        # stay in L1 too.
+        l1_floats = self._context.machine.l1_bytes // FLOAT32.itemsize
+        floats = pick(rows > TILE_ROWS, l1_floats * 3 // 4, l1_floats * 9 // 32)
         room = least(floats // (self._axes[1].points * self._width), DEEPEST_SLAB)
         slabs = ceil_div(channels, most(room // lanes, 1) * lanes)
         return round_up(ceil_div(channels, slabs), lanes)
