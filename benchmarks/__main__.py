@@ -7,8 +7,9 @@ from benchmarks.classical import classical, classical_held_out
 from benchmarks.connections import short_connections
 from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_step
 from benchmarks.footprint import memory, start_up
-from benchmarks.latency import held_out, latency
+from benchmarks.latency import bfloat16, held_out, latency, optimized
 from benchmarks.loading import first_answer
+from benchmarks.processor import processor
 from benchmarks.quantized import quantized, quantized_held_out
 from benchmarks.ranks import two_ranks
 from benchmarks.recurrent import audio, audio_held_out, recurrent, recurrent_held_out
@@ -22,6 +23,8 @@ from tests.daemon.harness import Daemon
 PARTS = (
     latency,
     held_out,
+    optimized,
+    bfloat16,
     classical,
     classical_held_out,
     recurrent,
@@ -57,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with Daemon() as daemon:
         for name in arguments.only:
-            print(f"\n## {name}\n", flush=True)
+            print(f"\n## {name}\n\n{processor()}\n", flush=True)
             for line in parts[name](Setting(daemon, arguments.threads, arguments.rounds)):
                 print(line, flush=True)
 

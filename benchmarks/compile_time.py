@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from benchmarks.processor import processor
 from gerund.compiler import compile_model
 from gerund.format import read_gem, write_gem
 from gerund.runtime.api import LoadOptions
@@ -69,6 +70,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--nodes", type=int, nargs="+", default=[1000, 10000])
     options = parser.parse_args()
+    print(processor())
     with tempfile.TemporaryDirectory() as folder:
         # Imports and kernel compilation happen once, and would flatter the longer chain.
         measure(2 * len(LINKS), options.device, Path(folder))

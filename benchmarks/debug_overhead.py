@@ -13,6 +13,7 @@ from functools import partial
 
 from benchmarks.footprint import resident_bytes
 from benchmarks.models import model_path, sample_inputs
+from benchmarks.processor import processor
 from gerund_client import Client
 from tests.daemon.harness import Daemon
 from tests.debug.networks import read_step
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=30)
     parser.add_argument("--models", nargs="+", default=["minilm", "resnet50"])
     arguments = parser.parse_args()
+    print(processor())
     for model in arguments.models:
         with Daemon() as daemon, daemon.client() as client:
             for label, figure in Measurement(daemon, client, model).figures(arguments.pairs):

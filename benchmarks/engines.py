@@ -28,16 +28,15 @@ def onnxruntime_engine(path: Path, threads: int) -> Infer:
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
 
-def openvino_engine(path: Path, threads: int) -> Infer:
+def openvino_engine(path: Path, threads: int, in_float32: bool = True) -> Infer:
+    """Left to itself, OpenVINO computes in bfloat16 where the CPU has it."""
     # Importing OpenVINO reports usage over the network unless this package is missing.
     sys.modules["openvino_telemetry"] = None
     import openvino
 
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if in_float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
 
     def infer(inputs: Inputs) -> dict[str, np.ndarray]:

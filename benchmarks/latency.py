@@ -17,6 +17,7 @@ from benchmarks.engines import (
 )
 from benchmarks.models import model_path, sample_inputs
 from benchmarks.setting import Setting
+from gerund.drivers import usable_precision
 
 TUNED = (
     ("minilm", 1, 16),
@@ -27,6 +28,7 @@ TUNED = (
     ("distilgpt2", 1, 64),
 )
 HELD_OUT = (("dinov2-small", 1, 0), ("whisper-tiny-encoder", 1, 0))
+BFLOAT16 = (("minilm", 1, 128), ("resnet50", 1, 0))
 
 
 def latency(setting: Setting) -> Iterator[str]:
@@ -37,16 +39,30 @@ def held_out(setting: Setting) -> Iterator[str]:
     return _table(setting, HELD_OUT)
 
 
-def _table(setting: Setting, cases: Sequence[tuple[str, int, int]]) -> Iterator[str]:
+def optimized(setting: Setting) -> Iterator[str]:
+    """MiniLM as ONNX Runtime's optimiser rewrites it."""
+    return _table(setting, [("minilm-optimized", 1, 128)])
+
+
+def bfloat16(setting: Setting) -> Iterator[str]:
+    """`--precision bf16` beside OpenVINO's default. ONNX Runtime stays in float32."""
+    if usable_precision("cpu", "bf16") == "bf16":
+        return _table(setting, BFLOAT16, "bf16")
+    return iter(["Not timed: this CPU has no bfloat16 instructions."])
+
+
+def _table(
+    setting: Setting, cases: Sequence[tuple[str, int, int]], precision: str = "fp32"
+) -> Iterator[str]:
     yield "| Work | Gerund | ONNX Runtime | OpenVINO | Speed-up over the faster | Relative L2 |"
     yield "|---|---|---|---|---|---|"
     gains = []
     for name, batch, length in cases:
         path, inputs = model_path(name), sample_inputs(name, batch, length)
         with (
-            served(setting.daemon, path, threads=setting.threads) as gerund,
+            served(setting.daemon, path, threads=setting.threads, precision=precision) as gerund,
             Remote(onnxruntime_engine, path, setting.threads) as onnxruntime,
-            Remote(openvino_engine, path, setting.threads) as openvino,
+            Remote(openvino_engine, path, setting.threads, precision == "fp32") as openvino,
         ):
             found, wanted = (engine.call(first_output, inputs) for engine in (gerund, onnxruntime))
             engines = {"gerund": gerund, "onnxruntime": onnxruntime, "openvino": openvino}
