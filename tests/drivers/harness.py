@@ -18,11 +18,13 @@ WIDTHS = (4, 8, 16)
 
 
 def machine_with(lanes):
-    """This CPU, with the tiles of NEON (4), AVX2 (8) or AVX-512 (16); None leaves it as it is."""
+    """This CPU, fitted as for NEON (4), AVX2 (8) or AVX-512 (16); None leaves it as it is."""
     host = Machine.host()
     if lanes is None:
         return host
-    return dataclasses.replace(host, lanes=lanes, registers=16 if lanes == 8 else 32)
+    registers, l1, l2 = {4: (32, 64, 1024), 8: (16, 32, 512), 16: (32, 48, 1280)}[lanes]
+    caches = {"l1_bytes": l1 << 10, "l2_bytes": l2 << 10}
+    return dataclasses.replace(host, lanes=lanes, registers=registers, **caches)
 
 
 def fenced(size, at_end):
