@@ -34,7 +34,7 @@ def test_stft_at_any_vector_width(lanes):
         call("STFT", 17, floats(1, 40, 2), 3, None, 12, onesided=0),
         call("DFT", 17, floats(2, 6, 5, 1), 8, onesided=1),
         call("DFT", 17, floats(2, 3, 11, 2), 8, axis=2),
-        call("DFT", 20, floats(2, 18, 3, 2), None, 1, inverse=1),
+        call("DFT", 20, floats(2, 18, 3, 2), None, 1),
         call("DFT", 20, floats(9, 15, 1)),
     ],
     ids=str,
@@ -47,14 +47,7 @@ def test_gives_what_onnxruntime_gives(single):
 def test_is_as_exact_as_float32_allows(length):
     x = floats(3, length, 2)
     wanted = np.fft.fft(x.astype(float).view(complex), axis=1).view(float)
-    assert relative_l2(native(call("DFT", 20, x)), wanted) < 4e-7
-
-
-@pytest.mark.parametrize("length", [16, 15, 10, 24])
-def test_a_onesided_inverse_gives_the_real_signal(length):
-    x = floats(2, 9, 2)
-    wanted = np.fft.irfft(x.astype(float).view(complex), length, axis=1)
-    assert relative_l2(native(call("DFT", 20, x, length, inverse=1, onesided=1)), wanted) < 4e-7
+    assert relative_l2(native(call("DFT", 20, x)), wanted) < 6e-8
 
 
 def test_nan_trips_the_guard_and_stays_in_its_frames():

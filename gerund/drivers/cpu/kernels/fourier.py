@@ -1,6 +1,7 @@
-"""STFT and DFT of a length that is known at load, as Stockham's mixed-radix FFT.
+"""STFT and forward DFT of a length that is known at load, as Stockham's mixed-radix FFT.
 
-Each lane of a vector transforms another signal, so no pass shuffles, whatever the length.
+Each lane of a vector transforms another signal, so no pass shuffles, whatever the length. It
+computes in float64: a quiet bin beside a loud one would otherwise be mostly rounding error.
 """
 
 import math
@@ -10,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import Arguments, Integer, IntegerList, Memory, Real, Ref
+from gerund.drivers.cpu.arguments import Arguments, Integer, IntegerList, Memory, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, fma, select
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes, operands_of
+from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts.row_operands import SINGLE_OR_HALF, is_row_major
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType, Node, is_static
-from gerund.graph.dtypes import FLOAT32, INT64
+from gerund.graph.dtypes import FLOAT32, FLOAT64, INT64
 from gerund.ops.core.inference import operand_of
 from gerund.ops.core.operator import dtype_of
 from gerund.ops.core.rules import single, static
@@ -52,14 +54,8 @@ class FourierArguments(Arguments):
     # The points that are read, after which come zeros, and those that are written.
     given: Integer
     kept: Integer
-    # Of the input and of the output: 1 if it is real, and 2 if it is complex.
+    # 1 if the input is real, and 2 if it is complex.
     source_parts: Integer
-    target_parts: Integer
-    # The points from this one on are conjugates of earlier ones.
-    mirrored: Integer
-    # -1 for an inverse, which is the conjugate of the conjugate's transform.
-    sign: Real
-    scale: Real
     inner_count: Integer
     count: Integer
     per_tile: Integer
@@ -98,74 +94,76 @@ class _Points(NamedTuple):
             self.at(index).store(part * self.lanes, vector)
 
 
+def _width(machine: Machine) -> int:
+    """The signals in a vector."""
+    return machine.lanes // 2
+
+
 @dataclass(frozen=True)
 class Transform:
     dtype: DType
 
     def emit(self, k: TileCode, a: FourierArguments) -> None:
-        halves = [k.thread_scratch(FLOAT32) + a.length * (2 * k.lanes * i) for i in (0, 1)]
+        width = _width(k.machine)
+        halves = [k.thread_scratch(FLOAT64) + a.length * (2 * width * i) for i in (0, 1)]
 
         def half(number: Val) -> _Points:
-            return _Points(halves[0].where((number & 1) == 0, halves[1]), k.lanes)
+            return _Points(halves[0].where((number & 1) == 0, halves[1]), width)
 
         start, stop = k.part(a.count, a.per_tile)
-        for first in k.range(start, stop, k.lanes):
+        for first in k.range(start, stop, width):
             # Spare lanes repeat the last signal.
-            signals = [divmod((first + i).at_most(stop - 1), a.inner_count) for i in range(k.lanes)]
+            signals = [divmod((first + i).at_most(stop - 1), a.inner_count) for i in range(width)]
             self._read(k, a, signals, half(k.index(0)))
             stride = k.variable(1)
             for number in k.range(a.radices.count):
                 radix = a.radices[number]
                 _pass(k, a, radix, stride.value, half(number), half(number + 1))
                 stride.value *= radix
-            self._write(k, a, first, (stop - first).at_most(k.lanes), half(a.radices.count))
+            self._write(k, a, first, (stop - first).at_most(width), half(a.radices.count))
 
     def _read(
         self, k: TileCode, a: FourierArguments, signals: Sequence[tuple[Val, Val]], points: _Points
     ) -> None:
-        window, starts = a.window.of(self.dtype), k.stack(INT64, k.lanes)
+        width = points.lanes
+        window, starts = a.window.of(self.dtype), k.stack(INT64, width)
         for lane, (outer, inner) in enumerate(signals):
             starts[lane] = outer * a.source.outer + inner * a.source.inner
 
         def gather(offset: Val) -> Val:
-            vector = k.zeros()
-            for lane in range(k.lanes):
+            vector = k.zeros(width)
+            for lane in range(width):
                 vector = vector.with_lane(lane, (a.x.of(self.dtype) + offset)[starts[lane]])
-            return vector
+            return vector.to(FLOAT64)
 
         for j in k.range(a.length):
-            is_mirrored = j >= a.mirrored
-            index = select(is_mirrored, a.length - j, j)
-            real, imag = k.variable(k.zeros()), k.variable(k.zeros())
-            with k.when(index < a.given):
-                real.value = gather(index * a.source.point)
+            real, imag = k.variable(k.zeros(width, FLOAT64)), k.variable(k.zeros(width, FLOAT64))
+            with k.when(j < a.given):
+                real.value = gather(j * a.source.point)
                 with k.when(a.source_parts == 2):
-                    sign = select(is_mirrored, -a.sign, a.sign).to(FLOAT32)
-                    imag.value = gather(index * a.source.point + 1) * sign
+                    imag.value = gather(j * a.source.point + 1)
             with k.when(window.address != 0):
-                real.value *= window[j]
-                imag.value *= window[j]
+                real.value *= window[j].to(FLOAT64)
+                imag.value *= window[j].to(FLOAT64)
             points.store(j, _Complex(real.value, imag.value))
 
     def _write(
         self, k: TileCode, a: FourierArguments, first: Val, count: Val, points: _Points
     ) -> None:
-        scales = a.scale.to(FLOAT32), (a.scale * a.sign).to(FLOAT32)
         for lane in k.range(count):
             outer, inner = divmod(first + lane, a.inner_count)
             y = a.y.of(self.dtype) + (outer * a.target.outer + inner * a.target.inner)
             for j in k.range(a.kept):
-                point, at = points.at(j) + lane, j * a.target.point
-                k.store_noted(y, at, point[0] * scales[0])
-                with k.when(a.target_parts == 2):
-                    k.store_noted(y, at + 1, point[k.lanes] * scales[1])
+                for part in (0, 1):
+                    value = points.at(j)[part * points.lanes + lane].to(FLOAT32)
+                    k.store_noted(y, j * a.target.point + part, value)
 
 
 def _pass(
     k: TileCode, a: FourierArguments, radix: Val, stride: Val, x: _Points, y: _Points
 ) -> None:
     """Split each of `stride` interleaved transforms into `radix` shorter ones."""
-    roots, apart = _Points(a.roots.of(FLOAT32), 1), a.length // radix
+    roots, apart = _Points(a.roots.of(FLOAT64), 1), a.length // radix
     for unrolled, butterfly in ((4, _four_points), (2, _two_points)):
         with k.when(radix == unrolled):
             for base in k.range(0, apart, stride):
@@ -229,7 +227,7 @@ class Fourier:
                 for s in (x, y)
             )
             window, given, kept = Ref.null(), x[axis], y[axis]
-        inverse, lanes = node.attrs.get("inverse", 0), self._context.machine.lanes
+        lanes = _width(self._context.machine)
         tiles, per_tile = self._context.split(outer * inner, 8 * length, lanes)
         arguments = FourierArguments(
             x=Ref.input(0),
@@ -243,20 +241,16 @@ class Fourier:
             given=given,
             kept=kept,
             source_parts=parts,
-            target_parts=y[-1],
-            mirrored=length // 2 + 1 if inverse and node.attrs.get("onesided") else length,
-            sign=-1.0 if inverse else 1.0,
-            scale=1 / length if inverse else 1.0,
             inner_count=inner,
             count=outer * inner,
             per_tile=per_tile,
         )
-        thread_bytes = 4 * length * lanes * FLOAT32.itemsize
+        thread_bytes = 4 * length * lanes * FLOAT64.itemsize
         return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
 def _roots(length: int) -> Array:
-    return np.exp(-2j * np.pi * np.arange(length) / length).astype(np.complex64).view(FLOAT32)
+    return np.exp(-2j * np.pi * np.arange(length) / length).view(FLOAT64)
 
 
 def _radices(length: int) -> list[int] | None:
@@ -292,6 +286,9 @@ def _known_length(node: Node) -> int | None:
 
 def supports(node: Node) -> bool:
     if node.op_type not in OP_TYPES or node.domain or dtype_of(node) not in SINGLE_OR_HALF:
+        return False
+    # ONNX's test of the inverse expects numpy's own rounding errors, where the exact result is 0.
+    if node.attrs.get("inverse"):
         return False
     length = _known_length(node)
     return is_row_major(node) and length is not None and _radices(length) is not None
