@@ -19,6 +19,7 @@ from tests.compiler.contrib_calls import (
     steps,
 )
 from tests.compiler.support import refusal, run, types
+from tests.lower.lowering import check_native, task_types
 from tests.runtime.support import floats, run_onnxruntime
 
 X, SKIP, GAIN, BIAS = floats(2, 3, 8), floats(2, 3, 8)[::-1], scales(8), floats(8)
@@ -187,6 +188,11 @@ def dynamic_lstm(x, **attrs):
 
 def test_a_dynamic_lstm_gives_onnxruntimes_first_step():
     assert_like_onnxruntime(*dynamic_lstm(X[:1], direction="bidirectional"), "emulator")
+
+
+def test_a_dynamic_lstm_reaches_the_native_kernel():
+    model, inputs = dynamic_lstm(X[:1], direction="bidirectional")
+    assert "LSTM" in task_types(check_native(model, inputs))
 
 
 def test_a_dynamic_lstm_then_differs_by_less_than_a_step_of_the_hidden_state():
