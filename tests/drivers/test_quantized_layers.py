@@ -1,6 +1,7 @@
 """Quantised layers go from bytes to bytes, and give exactly what ONNX Runtime's floats do."""
 
 import numpy as np
+import onnx
 import pytest
 
 from gerund.drivers.contract import DriverOptions
@@ -194,6 +195,36 @@ def test_qlinear_conv_and_a_pool_of_bytes(zeros):
     model = model_of(body, inputs, constants)
     run = run_native(model, inputs)
     np.testing.assert_array_equal(run.outputs[0], reference(model, inputs)[0], strict=True)
+    assert len(integer_nodes(run.graph)) == 2
+
+
+def test_moves_between_quantisers_move_bytes():
+    body = f"""
+        {DEQUANTIZE}
+        real_r = DequantizeLinear(r, r_scale, r_zero)
+        joined = Concat<axis=1>(real_x, real_r, real_x)
+        q = QuantizeLinear(joined, x_scale, x_zero)
+        real_q = DequantizeLinear(q, x_scale, x_zero)
+        sizes = Shape(real_q)
+        flat = Flatten(real_q)
+        y = QuantizeLinear(flat, x_scale, x_zero)
+    """
+    inputs = {"x": random_bytes((2, 3, 5), "uint8"), "r": random_bytes((2, 4, 5), "int8")}
+    grids = grid("x", 0.03, 101, "uint8") | grid("r", 0.07, 130, "int8")
+    model = model_of(body, inputs, grids, "y sizes", dims={"x": ("n", 3, 5), "r": ("n", 4, 5)})
+    run = run_native(model, inputs)
+    for found, wanted in zip(run.outputs, reference(model, inputs), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    assert [node.output.dtype for node in tasks(run.graph)] == [np.uint8] * 2
+
+
+def test_layers_share_weights_and_a_dequantised_output():
+    x, weights = random_bytes((1, 8, 5, 5), "uint8"), trained_weights((8, 8, 1, 1))
+    model, inputs = layer(conv(), x, weights, after=f"y = {conv('strides=[2,2]')}")
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("sums", "real_x"))
+    run = run_native(model, inputs)
+    for found, wanted in zip(run.outputs, reference(model, inputs), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)
     assert len(integer_nodes(run.graph)) == 2
 
 

@@ -7,21 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.graph import Array, Graph, Node, Value
+from gerund.graph import Graph, Node, Value
 from gerund.graph.dtypes import FLOAT32
-from gerund.graph.effects import variable_names
 from gerund.lower.constants import derive_constants
 from gerund.lower.fusion import Fuser
 from gerund.lower.integer_forms import Grid, IntegerLayer, IntegerPool, Residual
 from gerund.lower.matching import scalar_of
-from gerund.lower.planned import READS_ONLY_SHAPE
+from gerund.lower.quantizers import LARGEST_SCALE, arrange_quantizers, constant_or_zero, grid_of
 from gerund.lower.target import Target
 from gerund.ops.activations import clip_attributes
-from gerund.ops.quantization import BYTES, dequantizes_weights
-
-# Scales, their inverses and biases stay below this, so that no layer can overflow float32 and the
-# guard has nothing to look for. Others are left to the float kernels.
-_LARGEST = 1e9
+from gerund.ops.quantization import dequantizes_weights
 
 
 class _Rounding(NamedTuple):
@@ -34,8 +29,7 @@ class _Rounding(NamedTuple):
 def fuse_integer_layers(graph: Graph, target: Target) -> None:
     """Comes before other fusions, while the weights are still bytes."""
     weights = {node for node in graph.nodes() if dequantizes_weights(node)}
-    is_quantized = _give_each_reader_a_dequantizer(graph)
-    if is_quantized:
+    if arrange_quantizers(graph):
         fuser = Fuser(graph, target, merging=True, unplanned=weights)
         for node in fuser.candidates("Conv", "Gemm", "MatMul"):
             for members, inputs, form in _layers(fuser, node):
@@ -45,31 +39,6 @@ def fuse_integer_layers(graph: Graph, target: Target) -> None:
             _fuse_pool(fuser, node)
     if weights:
         derive_constants(graph)
-
-
-def _give_each_reader_a_dequantizer(graph: Graph) -> bool:
-    """Then each can take its own in, and no float tensor is stored. False if there are none."""
-    nodes = graph.nodes()
-    found = [node for node in nodes if node.op_type == "DequantizeLinear" and _grid(node)]
-    variables = variable_names(nodes)
-    for node in found:
-        reals = node.output
-        if node.control_inputs or node.control_outputs or node.input(0) in variables:
-            continue
-        for reader in reals.consumers:
-            if len(reals.consumers) == 1 and not graph.is_output(reals):
-                break
-            own = node.input(0)
-            if reader.op_type not in READS_ONLY_SHAPE:
-                own = Value(graph.fresh_name(reals.name), reals.dtype, reals.shape)
-                own.masked, own.cleaned = reals.masked, reals.cleaned
-                name = graph.fresh_name(node.name)
-                graph.add(
-                    Node(node.op_type, name, node.inputs, [own], node.attrs, opset=node.opset)
-                )
-            for index in [i for i, value in enumerate(reader.inputs) if value is reals]:
-                reader.set_input(index, own)
-    return bool(found)
 
 
 def _layers(fuser: Fuser, node: Node) -> Iterator[tuple[list[Node], list[Value], IntegerLayer]]:
@@ -95,7 +64,7 @@ def _layers(fuser: Fuser, node: Node) -> Iterator[tuple[list[Node], list[Value],
 
 def _float_layer(node: Node, source: Grid, restoring: Node) -> IntegerLayer | None:
     weights, scales = restoring.input(0).constant, restoring.input(1).constant
-    zeros, bias = _constant_or_zero(restoring, 2), _constant_or_zero(node, 2)
+    zeros, bias = constant_or_zero(restoring, 2), constant_or_zero(node, 2)
     if weights is None or scales is None or zeros is None or bias is None:
         return None
     is_product = node.op_type != "Conv"
@@ -111,20 +80,15 @@ def _float_layer(node: Node, source: Grid, restoring: Node) -> IntegerLayer | No
         and scales.dtype == restoring.output.dtype == FLOAT32
         and all(x.size == 1 or (is_per_filter and x.shape == (filters,)) for x in (scales, zeros))
         and (bias.size == 1 or bias.shape in ((filters,), (1, filters)))
-        and all((np.abs(x) < _LARGEST).all() for x in (scales, bias))
+        and all((np.abs(x) < LARGEST_SCALE).all() for x in (scales, bias))
     )
     return IntegerLayer(node, source, weights, axis, scales, zeros, bias, None) if fits else None
-
-
-def _constant_or_zero(node: Node, index: int) -> Array | None:
-    value = node.optional_input(index)
-    return value.constant if value else np.zeros((), np.int8)
 
 
 def _residual(fuser: Fuser, value: Value, grid: Grid) -> tuple[list[Node], Value, Residual] | None:
     """The nodes that add another quantised tensor to this one, and that tensor."""
     own = fuser.sole_consumer(value, "DequantizeLinear")
-    read = own and _grid(own)
+    read = own and grid_of(own)
     if not (own and read and (read.scale, read.zero) == (grid.scale, grid.zero)):
         return None
     add = fuser.sole_consumer(own.output, "Add")
@@ -153,7 +117,7 @@ def _dequantizer(fuser: Fuser, value: Value, reader: Node) -> tuple[Node, Grid] 
     node = fuser.producer(value, "DequantizeLinear")
     if node is None or fuser.sole_consumer(value, reader.op_type) is not reader:
         return None
-    grid = _grid(node)
+    grid = grid_of(node)
     return (node, grid) if grid and not fuser.is_planned(node.input(0)) else None
 
 
@@ -161,7 +125,7 @@ def _rounding(fuser: Fuser, value: Value) -> _Rounding | None:
     clip = fuser.sole_consumer(value, "Relu", "Clip")
     bounds = _bounds(clip) if clip else (-math.inf, math.inf)
     quantizer = fuser.sole_consumer(clip.output if clip else value, "QuantizeLinear")
-    grid = quantizer and _grid(quantizer)
+    grid = quantizer and grid_of(quantizer)
     if not (quantizer and grid and bounds):
         return None
     # Rounding keeps order, so it may as well come before the clipping.
@@ -178,19 +142,3 @@ def _bounds(clip: Node) -> tuple[float, float] | None:
     low = scalar_of(clip.input(1)) if clip.optional_input(1) else low
     high = scalar_of(clip.input(2)) if clip.optional_input(2) else high
     return (low, high) if low is not None and high is not None and low <= high else None
-
-
-def _grid(node: Node) -> Grid | None:
-    """That of a quantiser between float32 and bytes, with one constant scale and zero point."""
-    real, whole = (node.input(0), node.output)[:: 1 if node.op_type == "QuantizeLinear" else -1]
-    scale, zero = scalar_of(node.input(1)), _constant_or_zero(node, 2)
-    if node.domain or node.attrs.get("block_size") or node.attrs.get("precision"):
-        return None
-    if whole.dtype is None or whole.dtype not in BYTES or node.input(0).constant is not None:
-        return None
-    if not (real.dtype == node.input(1).dtype == FLOAT32 and zero is not None and zero.size == 1):
-        return None
-    if scale is None or not 1 / _LARGEST < scale < _LARGEST:
-        return None
-    limits = np.iinfo(whole.dtype)
-    return Grid(whole.dtype, scale, int(zero.item()), limits.min, limits.max)

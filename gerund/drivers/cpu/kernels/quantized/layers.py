@@ -14,6 +14,7 @@ from gerund.graph import Node
 from gerund.lower.integer_forms import IntegerLayer, IntegerPool
 from gerund.lower.layout import lies_channels_last
 from gerund.ops.core.windows import Window, conv_window
+from gerund.ops.quantization import BYTES
 
 OP_TYPES = frozenset({"Conv", "Gemm", "MatMul", "MaxPool", "AveragePool", "GlobalAveragePool"})
 
@@ -68,8 +69,8 @@ def supports(node: Node) -> bool:
 
 def prepare(node: Node, context: Context) -> Layer | Pool | None:
     form, shape = node.form, node.input(0).shape or ()
-    tensors = (*node.inputs[: 1 + bool(getattr(form, "residual", None))], node.output)
-    is_channels_last = all(lies_channels_last(value) for value in tensors if value)
+    tensors = (value for value in node.inputs if value and value.dtype in BYTES)
+    is_channels_last = all(map(lies_channels_last, (*tensors, node.output)))
     if isinstance(form, IntegerPool):
         return Pool(form, int(shape[1]), len(shape) - 2, context) if is_channels_last else None
     assert isinstance(form, IntegerLayer)
