@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from gerund.compiler import contrib, old_forms, onnx_file, schemas, support
+from gerund.compiler.export_metadata import read_provenance
 from gerund.compiler.scope import Scope
 from gerund.compiler.tensors import TensorReader, declared_dtype, declared_shape
 from gerund.errors import Code, GerundError
@@ -18,6 +19,7 @@ from gerund.graph import Array, Graph, Node, Symbol, Value
 from gerund.graph.containers import container_of, is_container
 from gerund.graph.dtypes import BOOL, FLOAT32, INT64, STRING
 from gerund.graph.ir import NEWEST_OPSET
+from gerund.graph.provenance import Provenance, module_in_name
 from gerund.ops import infer_node
 from gerund.ops.classical.attributes import pack_lists
 from gerund.ops.core.control import is_control_flow
@@ -57,6 +59,14 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
             message = f"the model uses opset {version}; the newest supported is {newest}"
             raise GerundError(Code.UNSUPPORTED, message)
     return opsets
+
+
+def _provenance(scope: Scope, proto: onnx.NodeProto) -> Provenance | None:
+    """None where the node's name tells all. One with no name goes by its output's."""
+    if noted := read_provenance(proto) or scope.provenance:
+        return noted
+    module = "" if proto.name else module_in_name("".join(proto.output[:1]))
+    return Provenance(module) if module else None
 
 
 def _carry_as_optionals(loop: Node, names: Graph) -> list[Node]:
@@ -180,6 +190,7 @@ class Importer:
                 raise unsupported([(domain, proto.op_type)])
         outputs = [Value(self._value_name(scope, n)) if n else None for n in proto.output]
         node = Node(proto.op_type, name, inputs, outputs, opset=opset, domain=domain)
+        node.noted_provenance = _provenance(scope, proto)
         with blaming(what):
             self._complete(scope, node, proto)
             if schema and not built_in:
@@ -269,6 +280,7 @@ class Importer:
             prefix=f"{name}/",
             arguments={a.name: a for a in (*function.attribute_proto, *call.attribute)},
             results={inner: final for inner, _, final in wanted},
+            provenance=_provenance(scope, call) or Provenance(module_in_name(call.name)),
             depth=scope.depth + 1,
         )
         self._add_nodes(body, function.node)
@@ -278,6 +290,7 @@ class Importer:
                 raise GerundError(Code.INVALID_MODEL, f"{what} does not compute {outer!r}")
             if value.name != final:
                 copy = Node("Identity", self._names.fresh_name(name), [value], [Value(final)])
+                copy.noted_provenance = body.provenance
                 infer_node(scope.graph.add(copy), scope.contents)
                 value = copy.output
             if position == 0 and value.producer:

@@ -9,6 +9,7 @@ import onnx
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Graph, Value
+from gerund.graph.provenance import Provenance
 
 
 @dataclass(slots=True)
@@ -26,6 +27,8 @@ class Scope:
     prefix: str = ""
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     results: Mapping[str, str] = field(default_factory=dict)
+    # That of the call, for the nodes that have none of their own.
+    provenance: Provenance | None = None
     depth: int = 0
 
     def find(self, name: str, reader: str) -> Value | None:
@@ -55,6 +58,7 @@ class Scope:
             self,
             prefix=self.prefix,
             arguments=self.arguments,
+            provenance=self.provenance,
             depth=self.depth + 1,
         )
 

@@ -14,6 +14,7 @@ from gerund.format.text import decode_text
 from gerund.format.validation import check_shape_set, validate_graph
 from gerund.graph import Array, Dim, Graph, Node, Symbol, Value
 from gerund.graph.dtypes import STRING, from_onnx
+from gerund.graph.provenance import Provenance
 
 _Item = TypeVar("_Item")
 _DEEPEST_LIST = 8
@@ -145,6 +146,8 @@ class _Decoder:
         attrs = {entry.name: self._setting(entry.setting, 0) for entry in message.attributes}
         node = Node(message.op_type, message.name, inputs, outputs, attrs, opset=message.opset)
         node.domain = message.domain
+        if message.HasField("provenance"):
+            node.noted_provenance = Provenance(message.provenance.module, message.provenance.source)
         if not defined.issuperset(filter(None, inputs)):
             raise ValueError(f"{node} reads a value that no earlier node computes")
         for value in filter(None, outputs):

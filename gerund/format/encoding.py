@@ -90,6 +90,8 @@ class _Encoder:
         message.inputs.extend(values[value] if value else -1 for value in node.inputs)
         message.outputs.extend(values[value] if value else -1 for value in node.outputs)
         message.control_inputs.extend(nodes[earlier] for earlier in node.control_inputs)
+        if noted := node.noted_provenance:
+            message.provenance.module, message.provenance.source = noted
         for name, setting in node.attrs.items():
             message.attributes.add(name=name, setting=self._setting(setting))
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from gerund.errors import Code, GerundError
 from gerund.graph.dims import Shape, format_shape
 from gerund.graph.dtypes import Array, DType, dtype_name
+from gerund.graph.provenance import Provenance, module_in_name
 
 # The logical axes from outermost to innermost in memory; None is row-major.
 Layout: TypeAlias = tuple[int, ...] | None
@@ -75,7 +76,7 @@ class Node:
 
     __slots__ = (
         "attrs", "body", "control_inputs", "control_outputs", "decoded", "domain", "form", "inputs",
-        "name", "op_type", "opset", "outputs",
+        "name", "noted_provenance", "op_type", "opset", "outputs",
     )  # fmt: skip
 
     def __init__(
@@ -100,6 +101,8 @@ class Node:
         self.form: object = None
         # What the operator made of the attributes, which must not change afterwards.
         self.decoded: object = None
+        # None leaves it to the name.
+        self.noted_provenance: Provenance | None = None
         self.control_inputs: dict[Node, None] = {}
         self.control_outputs: dict[Node, None] = {}
 
@@ -119,6 +122,10 @@ class Node:
         if not self.outputs or self.outputs[0] is None:
             raise GerundError(Code.INVALID_MODEL, f"{self} lacks its first output")
         return self.outputs[0]
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.noted_provenance or Provenance(module_in_name(self.name))
 
     @property
     def subgraphs(self) -> list[Graph]:
@@ -306,7 +313,7 @@ def copy_node(node: Node, values: Mapping[Value, Value]) -> Node:
         domain=node.domain,
     )
     twin.body, twin.form = node.body and node.body.copy(), node.form
-    twin.decoded = node.decoded
+    twin.decoded, twin.noted_provenance = node.decoded, node.noted_provenance
     return twin
 
 

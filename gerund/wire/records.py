@@ -54,6 +54,8 @@ class TaskTime(NamedTuple):
     operators: Sequence[str]
     start: float
     end: float
+    module: str = ""
+    source: str = ""
 
 
 class Span(NamedTuple):
@@ -126,6 +128,10 @@ class Record:
     position: int = 0
     choice: int = 0
 
+    # Where the operator is in the author's program, if the model says; `source` is `file.py:line`.
+    module: str = ""
+    source: str = ""
+
     def to_data(self) -> dict[str, Any]:
         """The fields that this kind of record has, without arrays, as data for strict JSON."""
         data = {name: getattr(self, name) for name in (*_ENVELOPE, *_FIELDS.get(self.kind, ()))}
@@ -145,7 +151,7 @@ class Record:
 _ENVELOPE = MappingProxyType({"model": "", "step": 0, "time": 0.0, "request_ids": ()})
 _TENSOR = (
     "op_name", "op_type", "tensor_name", "io", "index", "shape", "dtype", "task_id", "stream_id",
-    "rank", "cut_axis", "parts", "iteration", "recomputed", "masked",
+    "rank", "cut_axis", "parts", "iteration", "recomputed", "masked", "module", "source",
 )  # fmt: skip
 _FIELDS: Mapping[str, Sequence[str]] = MappingProxyType(
     {
@@ -225,7 +231,10 @@ def unpack_records(
         if "inputs" in rest:
             record.inputs = tuple(map(decode, rest["inputs"]))
         if "tasks" in rest:
-            record.tasks = [TaskTime(*map(task.get, TaskTime._fields)) for task in rest["tasks"]]
+            record.tasks = [
+                TaskTime(*(task.get(name, "") for name in TaskTime._fields))
+                for task in rest["tasks"]
+            ]
         return record
 
     return [decode(msgpack.unpackb(item, use_list=False)) for item in packed]

@@ -93,6 +93,14 @@ class OverflowGroup:
     # The first and the latest few, oldest first and without arrays.
     reports: Sequence[OverflowReport]
 
+    @property
+    def module(self) -> str:
+        return self.reports[-1].record.module if self.reports else ""
+
+    @property
+    def source(self) -> str:
+        return self.reports[-1].record.source if self.reports else ""
+
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
         known = {field.name: given[field.name] for field in fields(cls)}
@@ -101,4 +109,5 @@ class OverflowGroup:
 
     def to_data(self) -> dict[str, Any]:
         data = {field.name: getattr(self, field.name) for field in fields(self)}
+        data |= {"module": self.module, "source": self.source}
         return data | {"reports": [report.to_data() for report in self.reports]}

@@ -9,6 +9,7 @@ from gerund.errors import Code, GerundError
 
 MODES = ("input", "output", "all")
 DATA = ("stats", "tensor")
+PATTERN_FIELDS = ("ops", "types", "tensors", "modules")
 MOST_PATTERNS = 4096
 LONGEST_PATTERN = 4096
 MOST_BINS = 4096
@@ -34,7 +35,7 @@ class Steps:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """A tensor is selected if any of `ops`, `types` and `tensors` matches it.
+    """A tensor is selected if any of `ops`, `types`, `tensors` and `modules` matches it.
 
     With none of them, it is every value that a task writes to memory.
     """
@@ -60,9 +61,11 @@ class Selection:
     profile: bool = False
     # A smaller queue than the daemon's limit.
     queue_bytes: int | None = None
+    # A module stands for all the operators in it, and in the modules inside it.
+    modules: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("ops", "types", "tensors"):
+        for name in PATTERN_FIELDS:
             object.__setattr__(self, name, _patterns(name, getattr(self, name)))
         for name, choices in (("mode", MODES), ("data", DATA)):
             if (value := getattr(self, name)) not in choices:
@@ -86,7 +89,7 @@ class Selection:
 
     @property
     def has_patterns(self) -> bool:
-        return bool(self.ops or self.types or self.tensors)
+        return bool(self.ops or self.types or self.tensors or self.modules)
 
     def to_wire(self) -> dict[str, Any]:
         return asdict(self)

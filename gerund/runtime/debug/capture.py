@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from gerund.graph import Array, Graph, Node, Value
+from gerund.graph.provenance import Provenance
 from gerund.graph.traced import current
 from gerund.ops.core.control import is_control_flow
 from gerund.plan.layouts import to_logical
@@ -19,7 +20,7 @@ from gerund.plan.tasks import CopyTask, KernelTask, NodeTask
 from gerund.runtime.cache import ReadyPlan
 from gerund.runtime.debug.demand import Needs
 from gerund.runtime.debug.instrument import TappedProgram, TappedPrograms
-from gerund.runtime.debug.scope import Scope
+from gerund.runtime.debug.scope import Scope, names_in
 from gerund.runtime.debug.statistics import from_sums, measure
 from gerund.runtime.probe import Run
 from gerund.runtime.runner import GraphRunner
@@ -94,6 +95,14 @@ class Capture:
                     return first_id + position, stream
         return NO_TASK, NO_TASK
 
+    def provenance(self, node: Node) -> Provenance:
+        """A lowered node has that of the imported one which it is named after, or computes."""
+        known = self._needs.provenances
+        if node.name in known:
+            return known[node.name]
+        inner = (known[name] for name in sorted(names_in(node)) if name in known)
+        return next(inner, None) or node.provenance
+
     def is_spoilt(self, value: Value) -> bool:
         """Whether the value's statistics show NaN or Inf that is not meant to be there."""
         stats = None if value.cleaned else self.statistics.get(value)
@@ -160,7 +169,9 @@ class Capture:
 
     def _note_times(self, plan: Plan, first_id: int, seconds: Array) -> None:
         for position, (task, span) in enumerate(zip(plan.tasks, seconds.tolist(), strict=True)):
+            place = Provenance()
             if isinstance(task, NodeTask):
+                place = self.provenance(task.node)
                 kernel = task.kernel.name if isinstance(task, KernelTask) else "numpy"
                 work = task.node.op_type, kernel, _operators(task.node)
             elif isinstance(task, CopyTask):
@@ -168,7 +179,7 @@ class Capture:
             else:
                 continue
             self._recorder.times.append(
-                TaskTime(first_id + position, task.stream, task.name, *work, *span)
+                TaskTime(first_id + position, task.stream, task.name, *work, *span, *place)
             )
 
     def evaluated(self, node: Node, arrays: Mapping[Value, Array], started: float) -> None:
@@ -181,7 +192,8 @@ class Capture:
             if self._needs.timing:
                 span = started - recorder.started, time.monotonic() - recorder.started
                 work = node.op_type, "numpy", [node.op_type]
-                recorder.times.append(TaskTime(task_id, 0, node.name, *work, *span))
+                place = self.provenance(node)
+                recorder.times.append(TaskTime(task_id, 0, node.name, *work, *span, *place))
         for value in node.outputs:
             if value in arrays:
                 self.keep(cast(Value, value), arrays[cast(Value, value)])

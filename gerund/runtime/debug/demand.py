@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gerund.graph import Node, Value
+from gerund.graph.provenance import Provenance
 from gerund.runtime.debug.matching import Match
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.wire.selection import Selection
@@ -21,6 +22,8 @@ class Needs:
     # Tasks by name.
     scratch: set[str] = field(default_factory=set)
     timing: bool = False
+    # By the imported nodes' names. Worked out once, since every record has one.
+    provenances: Mapping[str, Provenance] = field(default_factory=dict)
 
 
 class Watcher(NamedTuple):
@@ -53,6 +56,7 @@ class Demand:
 
     def __init__(self, scope: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
         self.needs = Needs(timing=any(w.selection.profile for w in watchers.values()))
+        self.needs.provenances = {node.name: node.provenance for node in scope.nodes}
         self.scratch: dict[str, Audience] = {}
         wanted: dict[Node, dict[Site, Audience]] = {}
         hidden: set[Node] = set()

@@ -76,6 +76,7 @@ class Findings:
         shown = self._stored_output(suspects)
         if node and shown:
             shown.op_name, shown.op_type, shown.inputs = node.name, record.op_type, record.inputs
+            shown.module, shown.source = node.provenance
         return _overflow(
             shown or record,
             "kernel",
@@ -100,6 +101,7 @@ class Findings:
     def _operator(self, node: Node) -> Record:
         """A record of a node whose output cannot be had."""
         record = Record("", op_name=node.name, op_type=written_type(node), io="output")
+        record.module, record.source = node.provenance
         if output := next(filter(None, node.outputs), None):
             record.tensor_name, record.dtype = output.name, dtype_name(output.dtype)
         if self._replay:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gerund.errors import Code, GerundError
 from gerund.graph import Node, Value
 from gerund.graph.expansions import written_type
+from gerund.graph.provenance import enclosing_modules
 from gerund.runtime.debug.attention_weights import is_weights_node
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.device import computes
@@ -43,6 +44,7 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
         )
         names = (site.name for sites in every.values() for site in sites)
         tensors = _matching("tensor", selection.tensors, names, strict)
+        ops |= _operators_in(selection.modules, nodes, strict)
         if not (ops or types or tensors):
             raise GerundError(Code.NOT_FOUND, "the selection matches nothing in the model")
 
@@ -58,6 +60,19 @@ def match(root: Scope, selection: Selection, *, strict: bool = True) -> dict[Sco
         scope: Match(sites, _tasks_of(scope, sites) if selection.buffers else frozenset())
         for scope, sites in found.items()
     }
+
+
+def _operators_in(patterns: Sequence[str], nodes: Sequence[Node], strict: bool) -> set[str]:
+    """The names of the operators inside the modules that match."""
+    if not patterns:
+        return set()
+    around = {node.name: list(enclosing_modules(node.provenance.module)) for node in nodes}
+    if strict and not any(around.values()):
+        reason = "it has neither PyTorch's export metadata nor node names that are paths"
+        raise GerundError(Code.NOT_FOUND, f"the model names no modules: {reason}")
+    known = (module for modules in around.values() for module in reversed(modules))
+    wanted = _matching("module", patterns, known, strict)
+    return {name for name, modules in around.items() if not wanted.isdisjoint(modules)}
 
 
 def _types(node: Node) -> set[str]:

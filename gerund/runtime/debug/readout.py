@@ -58,6 +58,7 @@ class Replay:
         twin = self.scope.twins.get(site.value)
         made_by = twin.producer.name if site.io == "output" and twin and twin.producer else ""
         task_id, stream_id = self.capture.place(made_by, site.node.name)
+        module, source = self.capture.provenance(site.node)
         record = Record(
             "tensor",
             op_name=site.node.name,
@@ -69,6 +70,8 @@ class Replay:
             stream_id=stream_id,
             iteration=self.capture.run.iteration,
             masked=site.value.masked,
+            module=module,
+            source=source,
         )
         if twin in self.capture.cuts:
             record.cut_axis, record.parts = self.capture.cuts[twin]
@@ -146,6 +149,7 @@ def _deliver_scratch(replay: Replay, name: str, array: Array, demand: Demand) ->
         stream_id=stream_id,
         iteration=capture.run.iteration,
     )
+    record.module, record.source = capture.provenance(scope.tasks[name])
     return _deliver(holding(record, array), demand.scratch[name])
 
 

@@ -81,7 +81,8 @@ class TokenRows:
             return None
         if not values <= self._token_axes.keys():
             return None
-        return Needs(copies=values, timing=any(needs.timing for needs in wanted))
+        timing = any(needs.timing for needs in wanted)
+        return Needs(copies=values, timing=timing, provenances=next(iter(wanted)).provenances)
 
     @cached_property
     def _token_axes(self) -> dict[Value, int]:

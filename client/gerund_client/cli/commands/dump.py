@@ -12,7 +12,7 @@ import click
 
 from gerund.errors import GerundError
 from gerund.wire.records import Record
-from gerund.wire.selection import DATA, MODES, MOST_BINS, Selection
+from gerund.wire.selection import DATA, MODES, MOST_BINS, PATTERN_FIELDS, Selection
 from gerund_client.cli.app import App, command
 from gerund_client.cli.debug import wording
 from gerund_client.cli.debug.acl import read_acl
@@ -35,6 +35,7 @@ class Folder(Protocol):
 @click.option("--op", "ops", multiple=True, metavar="GLOB", help="Operators by name.")
 @click.option("--type", "types", multiple=True, metavar="OP", help="Operators by type.")
 @click.option("--tensor", "tensors", multiple=True, metavar="GLOB", help="Tensors by name.")
+@click.option("--module", "modules", multiple=True, metavar="GLOB", help="Operators by module.")
 @click.option(
     "--mode", type=click.Choice(MODES), help="Which of an operator's tensors.  [default: output]"
 )
@@ -73,8 +74,8 @@ def main(
 ) -> None:
     """Stream tensors, or their statistics, from the model NAME while it serves.
 
-    With no --op, --type or --tensor it covers every value that is written to memory. A pattern
-    also gets the values that fusion hid, recomputed; the table marks those with a star.
+    With no --op, --type, --tensor or --module it covers every value that is written to memory.
+    A pattern also gets the values that fusion hid, recomputed; the table marks those with a star.
     """
     options = (read_acl(config, name) if config else {}) | {k: v for k, v in given.items() if v}
     out = options.pop("out", None)
@@ -96,7 +97,7 @@ def main(
 def _selection(options: dict[str, Any], *, saving: bool, everything: bool) -> Selection:
     if not options.get("data"):
         options["data"] = "tensor" if saving else "stats"
-    if everything and not any(options.get(key) for key in ("ops", "types", "tensors")):
+    if everything and not any(options.get(key) for key in PATTERN_FIELDS):
         # What is fused here may be stored, and so rounded, wherever the model is taken next.
         options["ops"] = ["*"]
     try:

@@ -122,6 +122,8 @@ def _explain(app: App, group: OverflowGroup, report: OverflowReport, saver: _Sav
     inferred = f"{group.inferred:,} of them counted by their task, without a diagnosis"
     app.facts(
         {
+            "module": report.record.module or None,
+            "source": report.record.source or None,
             "request": f"{', '.join(report.request_ids)} at {_clock(report.time)}",
             "model": f"{report.checksum} on {report.device}",
             "replay": replay,
@@ -137,6 +139,7 @@ def _show_live(app: App, record: Record) -> None:
     if record.kind == "overflow":
         app.say(f"{_clock(record.time)}  request {', '.join(record.request_ids)}")
         app.say(record.message, bold=True)
+        app.facts({"module": record.module or None, "source": record.source or None})
         _show_tensors(app, record)
     else:
         more = f"{counted(record.dropped, 'more request')} tripped the guard"

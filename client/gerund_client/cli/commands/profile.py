@@ -10,6 +10,7 @@ from gerund.errors import Code, GerundError
 from gerund.wire.records import Record
 from gerund_client import Client
 from gerund_client.cli.app import App, command
+from gerund_client.cli.debug import wording
 from gerund_client.cli.debug.following import notice, until_stopped
 from gerund_client.cli.debug.timings import Profile, summarise, trace
 from gerund_client.cli.inputs import InputSources, input_options
@@ -27,7 +28,7 @@ _MOST_OPERATORS = 6
     "--count", type=click.IntRange(min=1), default=20, show_default=True, help="Runs to time."
 )
 @click.option(
-    "--top", type=click.IntRange(min=0), default=15, show_default=True, help="Tasks to list."
+    "--top", type=click.IntRange(min=0), default=15, show_default=True, help="Rows to list."
 )
 @click.option(
     "--trace", "path", type=FILE, metavar="TRACE.json", help="Write a trace for Perfetto."
@@ -85,6 +86,12 @@ def _report(app: App, name: str, profile: Profile, top: int) -> None:
         ["TYPE", ">TASKS", ">TIME", ">SHARE"],
         ([entry.op_type, entry.tasks, *cost(entry.seconds)] for entry in profile.types),
     )
+    if top and profile.modules:
+        app.say()
+        app.table(
+            ["MODULE", ">TASKS", ">TIME", ">SHARE"],
+            ([entry.module, entry.tasks, *cost(entry.seconds)] for entry in profile.modules[:top]),
+        )
     if top:
         app.say()
         rows = []
@@ -93,5 +100,6 @@ def _report(app: App, name: str, profile: Profile, top: int) -> None:
                 *task.operators[:_MOST_OPERATORS],
                 *["..."] * (len(task.operators) > _MOST_OPERATORS),
             ]
-            rows.append([task.op_name, task.kernel, *cost(task.seconds), " ".join(fused)])
+            place = wording.provenance_text(task.module, task.source) if task.source else ""
+            rows.append([task.op_name + place, task.kernel, *cost(task.seconds), " ".join(fused)])
         app.table(["TASK", "KERNEL", ">TIME", ">SHARE", "OPERATORS"], rows)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gerund.graph.provenance import enclosing_modules
 from gerund.wire.records import Record, TaskTime
 
 
@@ -17,6 +18,17 @@ class TaskCost:
     # Per step: how often it ran, which is more than once in a loop, and the mean time.
     calls: float
     seconds: float
+    module: str
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCost:
+    """With that of the modules inside it."""
+
+    module: str
+    tasks: int
+    seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +40,7 @@ class TypeCost:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Dearest first. A fused task counts under the type of its main operator."""
+    """Dearest first. A fused task counts under the type and module of its main operator."""
 
     steps: int
     # The mean time of a step, and the part of it that tasks took.
@@ -36,6 +48,7 @@ class Profile:
     task_seconds: float
     types: Sequence[TypeCost]
     tasks: Sequence[TaskCost]
+    modules: Sequence[ModuleCost]
 
 
 def summarise(steps: Sequence[Record]) -> Profile:
@@ -48,19 +61,26 @@ def summarise(steps: Sequence[Record]) -> Profile:
             *(times[0].op_name, times[0].op_type, times[0].kernel, times[0].operators),
             calls=len(times) / len(steps),
             seconds=sum(time.end - time.start for time in times) / len(steps),
+            module=times[0].module,
+            source=times[0].source,
         )
         for times in runs.values()
     ]
     by_type: dict[str, list[float]] = {}
+    by_module: dict[str, list[float]] = {}
     for cost in tasks:
+        for module in enclosing_modules(cost.module):
+            by_module.setdefault(module, []).append(cost.seconds)
         by_type.setdefault(cost.op_type, []).append(cost.seconds)
     types = [TypeCost(name, len(seconds), sum(seconds)) for name, seconds in by_type.items()]
+    modules = [ModuleCost(name, len(seconds), sum(seconds)) for name, seconds in by_module.items()]
     return Profile(
         len(steps),
         statistics.fmean(step.seconds for step in steps),
         sum(cost.seconds for cost in tasks),
         sorted(types, key=lambda cost: -cost.seconds),
         sorted(tasks, key=lambda cost: -cost.seconds),
+        sorted(modules, key=lambda cost: (-cost.seconds, cost.module)),
     )
 
 
@@ -89,5 +109,6 @@ def _events(model: str, steps: Sequence[Record]) -> Iterator[dict[str, Any]]:
         yield span(1, f"step {step.step}", began, began + step.seconds, cat="step", args=requests)
         for task in step.tasks:
             facts = {"task_id": task.task_id, "kernel": task.kernel, "operators": task.operators}
+            facts |= {"module": task.module, "source": task.source}
             start, end = began + task.start, began + task.end
             yield span(2 + task.stream_id, task.op_name, start, end, cat=task.op_type, args=facts)

@@ -21,6 +21,11 @@ def operator_text(record: Record) -> str:
     return f"{record.op_type} {record.io} {record.index}"
 
 
+def provenance_text(module: str, source: str) -> str:
+    """What follows an operator's name, if anything is known."""
+    return f" in {module}" * bool(module) + f" at {source}" * bool(source)
+
+
 def type_text(record: Record) -> str:
     return f"{record.dtype}{shape_text(record.shape)}"
 
@@ -42,17 +47,17 @@ def line(record: Record) -> str:
     """A tensor, overflow or gap record on one line."""
     if record.kind == "gap":
         return f"step {record.step}  gap: {gap_text(record)}"
+    requests = ", ".join(record.request_ids)
     if record.kind == "overflow":
-        requests = ", ".join(record.request_ids)
-        return f"step {record.step}  overflow in request {requests}: {record.message}"
+        place = provenance_text(record.module, record.source)
+        return f"step {record.step}  overflow in request {requests}{place}: {record.message}"
     pairs = zip(STATS_HEADERS, stats_cells(record), strict=True)
     stats = " ".join(f"{header[1:].lower()}={cell}" for header, cell in pairs)
     if record.stats and record.stats.histogram:
         stats += f" |{sparkline(record.stats.histogram)}|"
     what = f"{label(record)}  {operator_text(record)}  {type_text(record)}"
-    if record.tokens:
-        what = f"request {record.request_ids[0]} at {record.position}  {what}"
-    return f"step {record.step}  {what}  {stats}{'  recomputed' * record.recomputed}"
+    request = f"request {requests}" + f" at {record.position}" * bool(record.tokens)
+    return f"step {record.step}  {request}  {what}  {stats}{'  recomputed' * record.recomputed}"
 
 
 def gap_text(record: Record) -> str:
