@@ -9,6 +9,7 @@ from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_ste
 from benchmarks.footprint import memory, start_up
 from benchmarks.latency import bfloat16, held_out, latency, optimized
 from benchmarks.loading import first_answer
+from benchmarks.planted_faults import planted_faults
 from benchmarks.processor import processor
 from benchmarks.quantized import quantized, quantized_held_out
 from benchmarks.ranks import two_ranks
@@ -48,6 +49,7 @@ PARTS = (
     short_connections,
     start_up,
     memory,
+    planted_faults,
 )
 
 

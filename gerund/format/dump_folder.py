@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -54,21 +55,37 @@ class DumpFolder:
         return entry
 
 
+def dumped_steps(folder: Path) -> list[int]:
+    """Those of which tensors were saved, in order."""
+    with _reading(folder):
+        return sorted({int(entry["step"]) for entry in _saved_entries(folder)})
+
+
 def read_dump(folder: Path, step: int | None = None) -> Iterator[Record]:
     """The saved tensors of one step, by default the first, with their arrays mapped."""
     found = False
-    try:
-        with (folder / INDEX).open(encoding="utf-8") as index:
-            for entry in map(json.loads, index):
-                if entry["kind"] == "tensor" and "file" in entry and step in (None, entry["step"]):
-                    step, found = entry["step"], True
-                    yield _record(entry, _load(folder, entry["file"]))
-    except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError) as error:
-        message = f"{folder} is not a whole dump from `gectl dump --out`: {error}"
-        raise GerundError(Code.INVALID_ARGUMENT, message) from error
+    with _reading(folder):
+        for entry in _saved_entries(folder):
+            if step in (None, entry["step"]):
+                step, found = entry["step"], True
+                yield _record(entry, _load(folder, entry["file"]))
     if not found:
         which = "" if step is None else f" of step {step}"
         raise GerundError(Code.NOT_FOUND, f"the dump in {folder} holds no tensors{which}")
+
+
+def _saved_entries(folder: Path) -> Iterator[dict[str, Any]]:
+    with (folder / INDEX).open(encoding="utf-8") as index:
+        yield from (e for e in map(json.loads, index) if e["kind"] == "tensor" and "file" in e)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError) as error:
+        message = f"{folder} is not a whole dump from `gectl dump --out`: {error}"
+        raise GerundError(Code.INVALID_ARGUMENT, message) from error
 
 
 def _load(folder: Path, name: str) -> Array:
@@ -80,5 +97,7 @@ def _load(folder: Path, name: str) -> Array:
 def _record(entry: dict[str, Any], array: Array) -> Record:
     names = ("step", "op_name", "op_type", "tensor_name", "io", "index", "dtype", "masked")
     facts = {name: entry[name] for name in names}
+    # The first release's dumps lack these.
+    facts |= {name: entry.get(name, "") for name in ("module", "source")}
     iteration = tuple(entry["iteration"])
     return Record("tensor", shape=array.shape, iteration=iteration, array=array, **facts)

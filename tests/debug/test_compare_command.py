@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gerund.wire.records import Record
-from gerund_client.cli.debug.differences import differences
+from gerund_client.cli.debug.differences import difference
 from tests.cli.gectl import gectl
 from tests.debug.networks import half_inputs, half_precision, save, transformer
 from tests.runtime.support import parse
@@ -45,13 +45,12 @@ def test_an_overflow_that_fusion_avoids_is_a_divergence(tmp_path):
 def test_random_numbers_are_no_divergence(tmp_path):
     text = "net (float[64] x) => (float[64] y) { noise = RandomNormalLike(x)  y = Add(x, noise) }"
     shown = gectl("compare", save(parse(text), tmp_path / "net"), "--random").out
-    assert "First to diverge: Add 'Add_y'" in shown and "different random numbers" in shown
+    assert "No operator diverges by itself" in shown and "different random numbers" in shown
 
 
 def test_the_measures():
     def compare(ours, theirs):
-        sides = ([Record("tensor", array=np.array(values))] for values in (ours, theirs))
-        return differences(*sides, tolerance=0.01)[0][0]
+        return difference(Record("tensor"), np.array(ours), np.array(theirs), tolerance=0.01)
 
     found = compare([4e200, 3e200, np.nan], [3e200, 4e200, np.nan])
     assert (found.cosine, found.relative_l2, found.max_error) == pytest.approx(

@@ -43,7 +43,8 @@ def test_npy_files_and_their_index_can_be_compared(client, dump_daemon, net, tmp
     with Watching(dump_daemon, "dump", net, "--tensor", "*", "--steps", "1", "--out", out) as dump:
         client.infer(net, image(3))
         client.infer(net, image())
-        assert "step 1  chances  Softmax  float32[1, 2, 36, 36]  min=" in dump.text()
+        line = r"step 1  request \S+  chances  Softmax  float32\[1, 2, 36, 36\]  min="
+        assert re.search(line, dump.text())
     *entries, end = map(strict_json, (out / "index.jsonl").read_text().splitlines())
     wanted = every_value(transformer(), image()) | image()
     assert (end["kind"], len(entries)) == ("step_end", len(wanted))

@@ -169,17 +169,20 @@ class Capture:
 
     def _note_times(self, plan: Plan, first_id: int, seconds: Array) -> None:
         for position, (task, span) in enumerate(zip(plan.tasks, seconds.tolist(), strict=True)):
-            place = Provenance()
+            module, source = "", ""
             if isinstance(task, NodeTask):
-                place = self.provenance(task.node)
+                module, source = self.provenance(task.node)
                 kernel = task.kernel.name if isinstance(task, KernelTask) else "numpy"
                 work = task.node.op_type, kernel, _operators(task.node)
             elif isinstance(task, CopyTask):
                 work = "Copy", "copy", []
             else:
                 continue
+            start, end = span
             self._recorder.times.append(
-                TaskTime(first_id + position, task.stream, task.name, *work, *span, *place)
+                TaskTime(
+                    first_id + position, task.stream, task.name, *work, start, end, module, source
+                )
             )
 
     def evaluated(self, node: Node, arrays: Mapping[Value, Array], started: float) -> None:

@@ -4,7 +4,8 @@ import html
 import math
 from collections.abc import Iterator
 
-from gerund_client.cli.debug.differences import Comparison, Difference
+from gerund_client.cli.debug.comparing import Comparison
+from gerund_client.cli.debug.differences import Difference
 from gerund_client.cli.text import printable
 
 _WIDTH, _HEIGHT = 1100, 340
@@ -35,7 +36,10 @@ th, td { padding: .25rem .6rem; border-bottom: 1px solid var(--rule); text-align
 tr { scroll-margin-top: 30vh } tr.bad { background: var(--wash) } small { color: var(--bad) }
 tr:target { outline: 2px solid var(--good) }
 """
-_HEADERS = ("#", "Tensor", "Operator", "Shape", "Cosine", "Relative L2", "Largest error")
+_HEADERS = (
+    "#", "Tensor", "Operator", "Shape", "Cosine", "Relative L2", "Own", "Inherited",
+    "Largest error",
+)  # fmt: skip
 
 
 def render(comparison: Comparison) -> str:
@@ -75,8 +79,10 @@ def _text(value: object) -> str:
 
 def _row(number: int, tensor: Difference) -> str:
     name, *others = map(_text, tensor.cells())
-    if tensor.problem:
-        name += f"<br><small>{_text(tensor.problem)}</small>"
+    if tensor.module or tensor.source:
+        name += f"<p>{_text(tensor.module)} {_text(tensor.source)}</p>"
+    if tensor.remark:
+        name += f"<br><small>{_text(tensor.remark)}</small>"
     cells = "".join(f"<td>{cell}</td>" for cell in (number, name, *others))
     style = ' class="bad"' if tensor.diverges else ""
     return f'<tr id="t{number}" title="{_text(tensor.op_name)}"{style}>{cells}</tr>'

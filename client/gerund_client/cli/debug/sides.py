@@ -3,28 +3,32 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 
 from gerund.errors import Code, GerundError
 from gerund.format import is_gem
-from gerund.format.dump_folder import read_dump
+from gerund.format.dump_folder import dumped_steps, read_dump
 from gerund.format.model import CompiledModel
 from gerund.graph import Array
 from gerund.graph.conversion import is_float
+from gerund.graph.dtypes import dtype_named
 from gerund.runtime.api import LoadOptions, TensorSpec
 from gerund.runtime.debug.watchlist import dump_run
 from gerund.runtime.loading import load_model
+from gerund.runtime.model import LoadedModel
 from gerund.runtime.signature import input_specs
 from gerund.wire.records import INPUT, Record
 from gerund.wire.selection import Selection
 from gerund_client.cli.app import App
 from gerund_client.cli.debug.report_folder import Start
 from gerund_client.cli.model_files import read_model
+from gerund_client.cli.tensor_files import as_input, read_tensors
 
 ONNX_RUNTIME = "onnxruntime"
 
@@ -39,12 +43,13 @@ class Side(Protocol):
 
 @dataclass(frozen=True)
 class Engine:
-    """A model file, run in this process."""
+    """A model file, run in this process. It is loaded once, and unloaded when its block ends."""
 
     app: App
     path: Path
     device: str
     optimisation: int
+    _loads: ExitStack = field(default_factory=ExitStack, init=False, repr=False)
 
     @cached_property
     def compiled(self) -> CompiledModel:
@@ -59,10 +64,20 @@ class Engine:
         return input_specs(self.compiled.graph)
 
     def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
-        with load_model(self.compiled, LoadOptions(self.device, guard=False)) as model:
-            selection = Selection(ops=["*"], data="tensor")
-            variables = start.variables(model.snapshot_variables())
-            return dump_run(model, _fitted(inputs, self.specs), selection, start.seed, variables)
+        selection = Selection(ops=["*"], data="tensor")
+        variables = start.variables(self._model.snapshot_variables())
+        return dump_run(self._model, _fitted(inputs, self.specs), selection, start.seed, variables)
+
+    @cached_property
+    def _model(self) -> LoadedModel:
+        options = LoadOptions(self.device, guard=False)
+        return self._loads.enter_context(load_model(self.compiled, options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loads.close()
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,9 @@ class Saved:
     def title(self) -> str:
         return f"the dump in {self.folder}"
 
+    def steps(self) -> list[int]:
+        return dumped_steps(self.folder)
+
     def inputs(self) -> dict[str, Array]:
         """Those of the request, if the dump covered them."""
         records = read_dump(self.folder, self.step)
@@ -85,6 +103,28 @@ class Saved:
 
     def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
         return (record for record in read_dump(self.folder, self.step) if record.io != "buffer")
+
+
+@dataclass(frozen=True)
+class Activations:
+    """An `.npz` of what PyTorch's modules returned, by their names. It may hold the inputs too."""
+
+    path: Path
+
+    @property
+    def title(self) -> str:
+        return f"the activations in {self.path.name}"
+
+    @cached_property
+    def _arrays(self) -> Mapping[str, Array]:
+        return read_tensors(self.path)
+
+    def inputs(self, specs: Sequence[TensorSpec]) -> dict[str, Array]:
+        held = (spec for spec in specs if spec.name in self._arrays)
+        return {s.name: as_input(s.name, self._arrays[s.name], dtype_named(s.dtype)) for s in held}
+
+    def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
+        return (Record("tensor", tensor_name=n, array=a) for n, a in self._arrays.items())
 
 
 @dataclass(frozen=True)
