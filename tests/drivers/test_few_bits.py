@@ -19,6 +19,7 @@ from gerund.drivers.cpu.parts.row_operands import RowExpression
 from gerund.graph.dtypes import BFLOAT16, FLOAT32
 from gerund.runtime.api import LoadOptions
 from gerund.runtime.model import LoadedModel
+from tests.compiler.contrib_calls import steps
 from tests.drivers.few_bit_models import Layers
 from tests.drivers.harness import run_node
 from tests.drivers.test_cpu_targets import TARGETS
@@ -33,6 +34,7 @@ from tests.lower.lowering import (
     task_types,
     tasks,
 )
+from tests.ops.test_block_quantization import nibbles, table
 
 # Enough for widened tiles on every machine, and then one tile of each lower height.
 ROWS = 39
@@ -169,3 +171,15 @@ def test_other_processors_use_their_dot_instruction(target, instruction):
     assembly = Backend(machine).assembly(write_tile(spec, machine, True))
     assert instruction in assembly
     assert "vpmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        table(steps(5, 20), (5, 3), steps(5, 2), indices=np.array([4, 0, 5, -6, -1])),
+        table(nibbles(5, 2, 21), (5, 2, 2), nibbles(5, 2, 2), quantize_axis=2),
+    ],
+    ids=["bytes", "nibbles"],
+)
+def test_rows_of_a_table_are_read_within_its_bounds(case):
+    check_native(*case)
