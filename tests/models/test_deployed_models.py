@@ -79,7 +79,9 @@ def test_four_bit_smollm2(served, tmp_path):
         return relative_l2(*(np.concatenate([a["logits"] for a in side], 1) for side in answers))
 
     with served(folder / "model.onnx") as infer:
-        assert error(infer) <= error(Peer(folder / "model.onnx"))
+        # Both round by one rule, so chance decides which is nearer: over sixteen prompts the ratio
+        # ran from 0.73 to 1.32.
+        assert error(infer) <= 1.5 * error(Peer(folder / "model.onnx"))
     with served(unrounded) as infer:
         assert error(infer) < 1e-4
 
