@@ -35,14 +35,13 @@ OP_TYPES = frozenset({"MatMulNBits"})
 
 # The most rows of a register tile that reads packed records.
 _PACKED_ROWS = 4
-# A widened chunk of a panel stays in L1 while all rows pass over it, and they stay in L2.
-_CHUNK_BYTES = 16 << 10
-_RESIDENT_BYTES = 192 << 10
-_ROW_LIMITS = 48, 128
+# Of a tile of a long prompt.
+_FEWEST_ROWS, _MOST_ROWS = 48, 128
 _MOST_SUMS = 8192
 _TILES_PER_THREAD = 6
 # Fewer products than this are not worth a tile of their own.
 _SMALLEST_TILE = 1 << 15
+# In bytes, for a tile that passes over its records only once.
 _STREAM_AHEAD = 1024
 _LINE = 64
 
@@ -230,17 +229,10 @@ class FewBitMatMul:
             depth=depth,
             blocks=blocks,
         )
-        highest = min(max(_RESIDENT_BYTES // row_bytes, _ROW_LIMITS[0]), _ROW_LIMITS[1])
-        block_rows = least(rows, even_share(rows, highest, method.tallest))
-        row_blocks = -(-rows // block_rows)
-        wanted = -(-_TILES_PER_THREAD * self._context.threads // row_blocks)
-        panel_sums = matrices * block_rows * width
-        group = least(panels // wanted, _MOST_SUMS // panel_sums)
-        group = most(group, -(-_SMALLEST_TILE // (panel_sums * depth)))
-        groups = -(-panels // group)
-        chunk = even_share(blocks, max(1, _CHUNK_BYTES // method.widened_bytes))
+        block_rows, group, chunk = self._blocking(rows, panels, matrices, blocks)
+        row_blocks, groups = -(-rows // block_rows), -(-panels // group)
         starts, thread_bytes = thread_areas(
-            widened=chunk * method.widened_bytes // 4, sums=group * panel_sums
+            widened=chunk * method.widened_bytes // 4, sums=group * matrices * block_rows * width
         )
         product = ProductArguments(
             staged=Ref.scratch() if self._stage else Ref.input(0),
@@ -263,6 +255,22 @@ class FewBitMatMul:
             return CpuLaunch([multiply], thread_bytes=thread_bytes)
         phases = [self._stage.phase(tiles, staging), multiply]
         return CpuLaunch(phases, rows * row_bytes, thread_bytes)
+
+    def _blocking(self, rows: int, panels: int, matrices: int, blocks: int) -> tuple[int, int, int]:
+        """The rows and the panels of a tile, and the records of a chunk.
+
+        A widened chunk stays in L1 while all the tile's rows pass over it, and they stay in L2.
+        """
+        machine, method = self._context.machine, self._spec.method
+        resident = machine.l2_bytes * 3 // 8 // (blocks * method.staged_bytes)
+        highest = min(max(resident, _FEWEST_ROWS), _MOST_ROWS)
+        block_rows = least(rows, even_share(rows, highest, method.tallest))
+        wanted = -(-_TILES_PER_THREAD * self._context.threads // -(-rows // block_rows))
+        panel_sums = matrices * block_rows * method.panels.width
+        group = least(panels // wanted, _MOST_SUMS // panel_sums)
+        group = most(group, -(-_SMALLEST_TILE // (panel_sums * self._matrix.depth)))
+        chunk = even_share(blocks, max(1, machine.l1_bytes // 2 // method.widened_bytes))
+        return block_rows, group, chunk
 
 
 def _constant(node: Node, position: int) -> Array:
