@@ -187,6 +187,13 @@ class Importer:
             if function:
                 return self._inline(scope, name, proto, inputs, function)
             if not (self._reference and has_reference(proto.op_type, domain, opset)):
+                if schema and schemas.has_function(schema):
+                    given = ", ".join(map(repr, filter(None, inputs)))
+                    raise GerundError(
+                        Code.UNSUPPORTED,
+                        f"{what}: ONNX cannot expand it unless more sizes are fixed; "
+                        f"its inputs are {given}",
+                    )
                 raise unsupported([(domain, proto.op_type)])
         outputs = [Value(self._value_name(scope, n)) if n else None for n in proto.output]
         node = Node(proto.op_type, name, inputs, outputs, opset=opset, domain=domain)

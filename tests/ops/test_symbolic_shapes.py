@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from gerund.compiler import compile_model
+from gerund.errors import GerundError
 from gerund.graph import Symbol
 from gerund.ops import evaluate_graph, infer_types
 from tests.ops.known_exceptions import find_excuse, needs_reference
@@ -47,10 +48,22 @@ def check_claims(model, arrays):
     evaluate_graph(graph, arrays, observer=observe)
 
 
+# ONNX's definition reads the sizes of the weights, which these cases give as an input.
+NEEDS_FIXED_SIZES = "causal_conv_with_state"
+
+
+def test_an_expansion_that_needs_fixed_sizes_says_so():
+    case = CASES[f"{NEEDS_FIXED_SIZES}_swish_alias"]
+    with pytest.raises(GerundError, match=r"CausalConvWithState.*sizes are fixed.*float32\[s"):
+        check_claims(case.model, as_arrays(case.data_sets[0][0]))
+
+
 def passing_cases():
     """All cases; only one for each operator or long expansion is part of the quick run."""
     by_kind = {}
     for name, case in CASES.items():
+        if name.startswith(NEEDS_FIXED_SIZES) and "expanded" not in name:
+            continue
         if not find_excuse(name, "emulator") and not needs_reference(name):
             kind = frozenset(node.op_type for node in case.model.graph.node)
             by_kind.setdefault(name.split("_")[0] if len(kind) > 6 else kind, []).append(name)
