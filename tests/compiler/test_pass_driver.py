@@ -26,7 +26,8 @@ def test_each_pass_is_reported_and_written(tmp_path):
     ]
     assert stages[0] == "Importing the model"
     assert "Identity" in (tmp_path / "00-import.txt").read_text()
-    assert (tmp_path / "07-common_subexpressions.txt").read_text().splitlines() == [
+    number = [report.name for report in reports].index("common_subexpressions") + 1
+    assert (tmp_path / f"{number:02}-common_subexpressions.txt").read_text().splitlines() == [
         "graph g",
         "  input x: float32[n] (also a)",
         "  constant kk: float32[] = 4.0",

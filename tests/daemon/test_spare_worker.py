@@ -23,6 +23,8 @@ def test_a_load_takes_the_spare_unless_it_died_and_another_follows(gem):
         (second,) = wait_until(lambda: children(daemon) - {first})
         os.kill(second, signal.SIGKILL)
         wait_until(lambda: process_state(second) is None)
+        # A process can be reaped only once its last thread has gone.
+        wait_until(lambda: len(list(Path(f"/proc/{second}/task").glob("*"))) <= 1)
         loaded = client.load(gem("double"), name="b")
         assert loaded.worker_pid not in (first, second) and loaded.last_error is None
         for name in "ab":

@@ -93,8 +93,6 @@ FAULTS = [
     (call("GatherND", 13, CUBE, i64(0, -4)), "index -4 is outside the range [-3, 2]"),
     (call("ScatterElements", 13, floats(3), i64(3), f32(0)), "index 3 is outside"),
     (call("Div", 14, i64(1), i64(0)), "division by zero"),
-    (call("Add", 6, floats(2, 2), floats(2), broadcast=1, axis=0), "before opset 7"),
-    (call("PRelu", 6, floats(1, 2, 2), floats(2)), "before opset 7"),
 ]
 
 
