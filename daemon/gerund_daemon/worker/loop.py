@@ -148,6 +148,8 @@ class _Worker:
             self._generate(batch[0].header)
             return
         if (op := batch[0].header["op"]) not in ("infer", "embed"):
+            # Those of the latest steps may be for a subscriber that this removes.
+            self._send_records()
             self._answer(batch[0].header | {"payload": batch[0].payload})
             return
         while "more" in batch[-1].header:
@@ -188,7 +190,7 @@ class _Worker:
     def _report(self, report: Fields | None) -> None:
         if report:
             self._link.send({"generated": report})
-        self._send_records()
+            self._send_records()
 
     def _send_records(self) -> None:
         try:

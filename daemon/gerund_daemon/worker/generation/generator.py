@@ -19,8 +19,9 @@ from gerund_daemon.worker.generation.schedule import Schedule
 from gerund_daemon.worker.generation.stepping import Stepper
 from gerund_daemon.worker.reclaiming import Reclaimer
 
-# With nothing else to tell, the daemon hears this often that steps go on, for its run limit.
-_SECONDS_BETWEEN_REPORTS = 0.05
+# Waking the daemon and the clients takes a core from the model, so quick steps are reported
+# together. A first token and an answer never wait. An empty report restarts the run limit.
+_SECONDS_BETWEEN_REPORTS = 0.025
 
 
 class Generator:
@@ -75,7 +76,7 @@ class Generator:
 
     def report(self) -> Fields | None:
         now = time.monotonic()
-        if self._requests and not (self._items or self._answers) and now < self._report_by:
+        if self._requests and not self._answers and now < self._report_by:
             return None
         self._report_by = now + _SECONDS_BETWEEN_REPORTS
         report = {"items": self._items, "answers": self._answers, "tokens": dict(self._tokens)}
@@ -127,7 +128,7 @@ class Generator:
         sequence.extend(logits)
         self._tokens["generated"] += 1
         if not request.first_token:
-            request.first_token = time.monotonic()
+            request.first_token = self._report_by = time.monotonic()
             # The other choices start only now, so that they find the prompt in a cache.
             others = reversed(range(1, request.wanted.n))
             self._schedule.waiting.extendleft(
