@@ -60,6 +60,8 @@ def compile_model(
         message = f"the ONNX file {onnx_file!r} can only be chosen from a folder"
         raise GerundError(Code.INVALID_ARGUMENT, message)
     imported = _import(source, reference, note)
+    if text:
+        _keep_whole_caches(imported)
     if not containers:
         check_tensors_in_and_out(imported)
     planned = [{name: tuple(map(int, sizes)) for name, sizes in s.items()} for s in shapes]
@@ -76,6 +78,14 @@ def compile_model(
                 on_pass(report, graph)
         infer_types(graph)
     return CompiledModel(graph, imported, optimisation, planned, text=text)
+
+
+def _keep_whole_caches(graph: Graph) -> None:
+    """Generation goes back to prefixes, which a cache that evicts has lost. The window stays."""
+    if evicting := [node for node in graph.walk() if node.attrs.get("sliding_window_cache")]:
+        for node in evicting:
+            del node.attrs["sliding_window_cache"]
+        infer_types(graph)
 
 
 def optimised(imported: Graph) -> Graph:

@@ -244,7 +244,9 @@ def _find_caches(model: LoadedModel) -> list[_CacheTensor]:
         return {spec.name[match.end() :]: spec for match, spec in matches if match}
 
     if any(node.attrs.get("sliding_window_cache") for node in model.compiled.graph.walk()):
-        raise _not_a_decoder("a cache that evicts (sliding_window_cache) cannot be truncated")
+        raise _not_a_decoder(
+            "a cache that evicts (sliding_window_cache) cannot be truncated; load its folder"
+        )
     presents, tensors = by_suffix(model.outputs), []
     for suffix, past in by_suffix(model.inputs).items():
         if (present := presents.get(suffix)) is None:
