@@ -7,6 +7,7 @@ from benchmarks.classical import classical, classical_held_out
 from benchmarks.connections import short_connections
 from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_step
 from benchmarks.footprint import memory, start_up
+from benchmarks.generation import generation
 from benchmarks.latency import bfloat16, held_out, latency, optimized
 from benchmarks.loading import first_answer
 from benchmarks.planted_faults import planted_faults
@@ -40,6 +41,7 @@ PARTS = (
     four_bit_step,
     four_bit_memory,
     few_bits_held_out,
+    generation,
     speech,
     batching,
     two_models,
