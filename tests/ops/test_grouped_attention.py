@@ -21,6 +21,7 @@ def grouped(
     *,
     total=None,
     size=16,
+    heads=HEADS,
     dtype=np.float32,
     packed=False,
     pairs=0,
@@ -33,8 +34,8 @@ def grouped(
 ):
     """One call. `ends` has each row's length after the step."""
     batch, total = len(ends), total or max(ends)
-    qkv = floats(batch, tokens, (HEADS + 2 * SHARED) * size).astype(dtype)
-    new = [qkv, None, None] if packed else np.split(qkv, np.cumsum([HEADS, SHARED]) * size, 2)
+    qkv = floats(batch, tokens, (heads + 2 * SHARED) * size).astype(dtype)
+    new = [qkv, None, None] if packed else np.split(qkv, np.cumsum([heads, SHARED]) * size, 2)
     pasts = [None] * 2 if past is None else floats(2, batch, SHARED, past, size).astype(dtype)
     angles = floats(200, pairs) * 3
     inputs = [
@@ -45,10 +46,10 @@ def grouped(
         *(f(angles).astype(dtype) if pairs else None for f in (np.cos, np.sin)),
         None if position_ids is None else np.int64(position_ids),
         None if bias is None else floats(*bias, tokens, total).astype(dtype),
-        floats(HEADS).astype(dtype) if sink else None,
+        floats(heads).astype(dtype) if sink else None,
         *([] if counts is None else [None] * 4 + [np.int32(counts)]),
     ]
-    attrs |= {"num_heads": HEADS, "kv_num_heads": SHARED, "do_rotary": int(bool(pairs))}
+    attrs |= {"num_heads": heads, "kv_num_heads": SHARED, "do_rotary": int(bool(pairs))}
     fed = (*range(7), 9, 10, 16)
     return call("GroupQueryAttention", *inputs, outputs=outputs, fed=fed, **attrs)
 
@@ -65,6 +66,8 @@ CASES = {
     "interleaved and partly rotated": grouped(3, [8], 5, size=32, pairs=8, rotary_interleaved=1),
     "a window": grouped(90, [160], 70, local_window_size=7),
     "a window of whole blocks": grouped(1, [192, 129], 191, local_window_size=7),
+    "three queries to a head": grouped(2, [75], 73, size=40, heads=3 * SHARED),
+    "eight queries to a head": grouped(2, [75], 73, size=40, heads=8 * SHARED),
     "a cap": grouped(3, [8], 5, softcap=1.5),
     "a bias": grouped(1, [70, 66], 69, bias=(2, HEADS), softcap=1.5),
     "a bias for all heads": grouped(4, [4, 4], 0, bias=(1, 1)),
