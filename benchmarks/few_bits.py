@@ -98,9 +98,14 @@ def four_bit_memory(setting: Setting) -> Iterator[str]:
             client.infer("model", _inputs(pasts, (1, 3, length, 64), 1), outputs=["logits"])
         held = resident_bytes(info.worker_pid)
         client.unload("model")
+        worker = client.load(path.parent, name="model", threads=setting.threads).worker_pid
+        client.generate("model", "A gerund is", max_tokens=POSITION, ignore_stop_tokens=True)
+        with_text = resident_bytes(worker)
+        client.unload("model")
     yield (
         f"Four-bit SmolLM2 answers {seconds:.1f} s after its ONNX file is given. After {POSITION} "
-        f"steps its worker holds {held / 1e6:.0f} MB; the file has {size / 1e6:.0f} MB."
+        f"steps its worker holds {held / 1e6:.0f} MB; the file has {size / 1e6:.0f} MB. Loaded "
+        f"as a folder, with its tokenizer, it holds {with_text / 1e6:.0f} MB after as many tokens."
     )
 
 
