@@ -13,7 +13,7 @@ BYTECODE := -m compileall -q gerund daemon client
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
-demo: $(VENVS)/demo/ready ## Serve MiniLM, watch it run and catch a float16 overflow
+demo: $(VENVS)/demo/ready ## Watch a layer of a chat model while it answers, and catch a float16 overflow
 	@$(VENVS)/demo/bin/python examples/demo.py
 
 test: $(VENVS)/test/ready ## Run the tests

@@ -1,9 +1,8 @@
-"""Serve MiniLM from a private daemon, watch it work, and catch a float16 overflow."""
+"""Serve a small chat model from a private daemon, and watch a layer while it answers."""
 
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,24 +10,20 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
+from export_smollm2 import REPOSITORY, export
 from rich.console import Console
 from tokenizers import Tokenizer
 
 from gerund_client import Client, GerundError
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-QUESTION = "Why does my model return NaN?"
-SENTENCES = (
-    "The bakery opens at seven on weekdays.",
-    "A neural network's outputs became not-a-number after a float overflowed.",
-    "Our train to the coast was an hour late.",
-    "Half precision cannot hold values above 65504.",
-)
+FOLDER = Path(__file__).parents[1] / "build" / "SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France, and what is it known for? Answer in one sentence."
+LAYER = "/model/layers.15/Add"
+SHADES = " ░▒▓█"
 # RMSNorm as exporters spell it. In float16 its square overflows once an input passes 256.
 RMS_NORM = """
     <ir_version: 10, opset_import: ["" : 21]>
-    norm (float16[batch, 384] hidden) => (float16[batch, 384] normalised) <int64[1] last = {-1}> {
+    norm (float16[batch, 576] hidden) => (float16[batch, 576] normalised) <int64[1] last = {-1}> {
         ["norm/square"]  squares = Mul(hidden, hidden)
         ["norm/mean"]    mean = ReduceMean(squares, last)
         ["norm/root"]    root = Sqrt(mean)
@@ -40,44 +35,30 @@ console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
 def main() -> None:
-    heading("Fetching all-MiniLM-L6-v2 (90 MB, once)")
-    model, tokenizer = fetch()
+    if not FOLDER.exists():
+        heading(f"Fetching {REPOSITORY} (270 MB, once) and writing it as ONNX")
+        try:
+            export(FOLDER)
+        except OSError as error:
+            sys.exit(f"demo: cannot prepare {REPOSITORY}: {error}")
     with tempfile.TemporaryDirectory(prefix="gerund-") as folder, daemon(Path(folder)) as client:
         heading("Loading it into a private daemon")
         started = time.perf_counter()
         with console.status("Compiling the graph and generating kernels for this processor"):
-            client.load(model, name="minilm")
+            client.load(FOLDER, name="chat")
         console.print(f"Ready in {time.perf_counter() - started:.1f} s")
 
-        heading("Embedding sentences, while a subscriber watches the attention weights")
-        texts = (QUESTION, *SENTENCES)
-        with watching(client, "minilm", requests=len(texts)):
-            question, *others = (embed(client, tokenizer, text) for text in texts)
-
-        heading(f"Nearest in meaning to: {QUESTION}")
-        for score, text in sorted(zip(others @ question, SENTENCES, strict=True), reverse=True):
-            console.print(f"{score:6.2f}  {text}")
+        heading(f"Asking: {QUESTION}")
+        first_hidden = chat_and_watch(client)
 
         heading("Catching a float16 overflow")
-        catch_overflow(client, Path(folder), question)
+        catch_overflow(client, Path(folder), first_hidden)
     heading("Stopped the daemon")
-    console.print("On your own model: gerundd, then gectl load, dump and overflow (docs/cli.md).")
+    console.print(f"To serve this model yourself: gectl serve {FOLDER} --http 127.0.0.1:8000")
 
 
 def heading(text: str) -> None:
     console.print(f"\n{text}", style="bold")
-
-
-def fetch() -> tuple[str, Tokenizer]:
-    try:
-        model, vocabulary = (
-            hf_hub_download(REPOSITORY, name) for name in ("onnx/model.onnx", "tokenizer.json")
-        )
-    except OSError as error:
-        sys.exit(f"demo: cannot fetch {REPOSITORY} from huggingface.co: {error}")
-    tokenizer = Tokenizer.from_file(vocabulary)
-    tokenizer.no_padding()
-    return model, tokenizer
 
 
 @contextmanager
@@ -105,49 +86,57 @@ def answers(client: Client) -> bool:
     return True
 
 
-def embed(client: Client, tokenizer: Tokenizer, text: str) -> np.ndarray:
-    tokens = tokenizer.encode(text)
-    inputs = {
-        "input_ids": [tokens.ids],
-        "attention_mask": [tokens.attention_mask],
-        "token_type_ids": [tokens.type_ids],
-    }
-    pooled = client.infer("minilm", inputs)["last_hidden_state"][0].mean(axis=0)
-    return pooled / np.linalg.norm(pooled)
-
-
-@contextmanager
-def watching(client: Client, model: str, *, requests: int) -> Iterator[None]:
-    """Print statistics of the first and last layers' Softmax as the requests run."""
-
-    def show() -> None:
-        finished = 0
-        while finished < requests and (record := stream.get(timeout=30)):
-            finished += record.kind == "step_end"
-            if record.kind == "tensor":
+def chat_and_watch(client: Client) -> np.ndarray:
+    """Print the layer's output for each token of the answer, and return the prompt's first."""
+    names = token_names()
+    console.print(f"Each line is {LAYER}, as the model reads a token of its own answer.")
+    messages = [{"role": "user", "content": QUESTION}]
+    with (
+        client.subscribe("chat", ops=[LAYER], data="tensor", lossless=True) as layer,
+        client.generate(
+            "chat", messages=messages, temperature=0, max_tokens=60, stream=True
+        ) as reply,
+    ):
+        tensors = (record for record in layer if record.kind == "tensor")
+        prompt = next(tensors)
+        for piece in reply:
+            # The last token of an answer that was cut short is never read.
+            for token in piece.tokens[: -1 if piece.finish_reason == "length" else None]:
+                record = next(found for found in tensors if list(found.tokens) == [token])
+                hidden = record.array[0, -1]
                 console.print(
-                    f"step {record.step}  {record.op_name}  {list(record.shape)!s:15}  "
-                    f"max {record.stats.max:.3f}",
+                    f"{record.position:4}  {names.decode(record.tokens)!r:15} "
+                    f"{shaded(hidden[:40])}  norm {np.linalg.norm(hidden):5.1f}",
                     style="cyan",
                 )
-
-    with client.subscribe(model, ops=["*layer.0/*Softmax", "*layer.5/*Softmax"]) as stream:
-        subscriber = threading.Thread(target=show, daemon=True)
-        subscriber.start()
-        yield
-        subscriber.join()
+    result = reply.result
+    rate = result.completion_tokens / result.compute_time
+    console.print(f"\n{result.text}\n({rate:.0f} tokens a second, while watched)", soft_wrap=False)
+    return prompt.array[0, :1]
 
 
-def catch_overflow(client: Client, folder: Path, embedding: np.ndarray) -> None:
+def token_names() -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+    # From its release 1.0, the library has a step between loading and use.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def shaded(values: np.ndarray) -> str:
+    levels = np.abs(values) / np.abs(values).max() * (len(SHADES) - 1)
+    return "".join(SHADES[level] for level in np.rint(levels).astype(int))
+
+
+def catch_overflow(client: Client, folder: Path, hidden: np.ndarray) -> None:
     onnx.save(onnx.parser.parse_model(RMS_NORM), folder / "norm.onnx")
     # Fused, the norm would keep its square in float32. Unfused, it rounds as the file says.
     client.load(folder / "norm.onnx", optimisation=0)
-    hidden = embedding[None].astype(np.float16)
-    hidden[0, 7] = 300
-    console.print("A float16 RMSNorm gets one outlier of 300, as large language models produce.")
+    console.print(
+        f"For the prompt's first token, that layer has an outlier of {np.abs(hidden).max():,.0f}. "
+        "A float16 RMSNorm gets it."
+    )
 
     with client.subscribe("norm", overflow=True) as stream:
-        answer = client.infer("norm", {"hidden": hidden})["normalised"]
+        answer = client.infer("norm", {"hidden": hidden.astype(np.float16)})["normalised"]
         report = stream.get(timeout=30)
     console.print(
         f"The answer has {np.count_nonzero(~np.isfinite(answer))} NaN or Inf, yet it is wrong: "

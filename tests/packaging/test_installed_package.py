@@ -27,15 +27,15 @@ def test_the_wheel_holds_every_module_and_the_units(tmp_path):
         assert {str(path.relative_to(folder.parent)) for path in files} <= names
 
 
-def test_the_demo_ranks_sentences_and_catches_an_overflow():
+@pytest.mark.models
+def test_the_demo_shows_a_layer_for_each_token_and_catches_an_overflow():
     finished = subprocess.run(
         [sys.executable, ROOT / "examples" / "demo.py"], capture_output=True, text=True
     )
     assert finished.returncode == 0, finished.stderr
-    assert len(re.findall(r"^step \d .*Softmax", finished.stdout, re.MULTILINE)) == 10
-    ranked = re.findall(r"^ *-?\d\.\d\d  (.*)", finished.stdout, re.MULTILINE)
-    assert len(ranked) == 4
-    assert "not-a-number" in ranked[0]
+    tokens = re.findall(r"^ *\d+  '(.*)' .* norm", finished.stdout, re.MULTILINE)
+    assert "".join(tokens).startswith("The capital of France is Paris")
+    assert "".join(tokens).replace(" ", "") in "".join(finished.stdout.split())
     assert "norm/square" in finished.stdout
 
 
