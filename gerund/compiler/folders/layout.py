@@ -92,7 +92,8 @@ def _needs_exporting(files: Collection[str], source: str) -> GerundError:
     task = " --task text-generation-with-past" if generates else " --task feature-extraction"
     task *= not source.startswith("hf:")
     message = (
-        f"{source!r} has no ONNX file. Export one, and load the folder {out}:\n"
+        f"{source!r} has no ONNX file. Export one, in a virtual environment of its own, "
+        f"and load the folder {out}:\n"
         f"  pip install 'optimum-onnx[onnxruntime]'{' sentence-transformers' * bool(library)}\n"
         f"  optimum-cli export onnx --model {model}{task}{library} {out}"
     )
