@@ -5,6 +5,7 @@ import os
 
 from benchmarks.classical import classical, classical_held_out
 from benchmarks.connections import short_connections
+from benchmarks.embedding import embedding
 from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_step
 from benchmarks.footprint import memory, start_up
 from benchmarks.generation import generation
@@ -44,6 +45,7 @@ PARTS = (
     generation,
     speech,
     batching,
+    embedding,
     two_models,
     two_ranks,
     first_answer,
