@@ -12,7 +12,7 @@ from gerund.drivers.cpu.packing import PackedConstants
 from tests.lower.lowering import lowered, tasks
 
 _AVX512 = ("avx", "avx2", "avx512bw", "avx512dq", "avx512f", "avx512vl", "f16c", "fma", "sse2")
-_MULTIPLY = re.compile(r"\t(vfmadd\d+ps|vdpbf16ps|fmla|bfdot)\t(.*)")
+_MULTIPLY = re.compile(r"\t(vfmadd231ps|vdpbf16ps|fmla|bfdot)\t(.*)")
 
 
 def _x86(cpu, l1_kib, l2_kib, *more):
@@ -70,9 +70,13 @@ class Loop(NamedTuple):
     accumulators: set[str]
 
     @property
-    def is_tile(self):
-        """A register tile's loop is unrolled, so it adds to each of its sums several times."""
+    def is_unrolled(self):
         return len(self.multiplications) >= 3 * len(self.accumulators)
+
+    @property
+    def is_tile(self):
+        """Whether it is a register tile's loop, and not a transform or an epilogue."""
+        return self.is_unrolled or len(self.multiplications) == len(self.accumulators) >= 12
 
 
 def multiplying_loops(spec, machine):

@@ -1,6 +1,5 @@
 """The register tile at the heart of every float product, and the panels that it reads."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -101,14 +100,12 @@ class RegisterTile:
             for total, vector in zip(sums, right, strict=True):
                 total.value = self._multiply_add(scalar, vector, total.value)
 
-    def end_step(self, *, pin: bool = False) -> None:
-        """Keeps the next step's loads out of this one, and with `pin` its sums out of the next.
+    def end_step(self) -> None:
+        """Keeps the next step's loads out of this one. It emits no instruction.
 
         With 32 registers, LLVM would overlap the steps of an unrolled loop until sums spill.
         """
         if self._k.machine.registers == 32:
-            for total in itertools.chain(*self.sums) if pin else ():
-                total.value = pinned(total.value)
             self._k.text.do('call void asm sideeffect "", "~{memory}"()')
 
     def accumulate(

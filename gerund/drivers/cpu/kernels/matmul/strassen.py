@@ -313,7 +313,7 @@ class _Product(NamedTuple):
         with k.when(self.resume):
             tile.load(target, width)
 
-        def weights(i: Val, at: int) -> Val:
+        def weights(i: Val, at: int | Val) -> Val:
             if source is None:
                 return (self.panel + i * width).load(at, k.lanes)
             vector = (source.minuend + i * width).load(at, k.lanes)
@@ -321,17 +321,17 @@ class _Product(NamedTuple):
             (self.panel + i * width).store(at, vector)
             return vector
 
+        # Unrolled, a tile of 24 sums that also fills the panel would spill.
+        is_unrolled = source is None or k.machine.registers < 32
         for i in k.range(0, self.depth, _RUN):
             for line in range(0, width * FLOAT32.itemsize, LINE_BYTES):
                 Pointer.at(self.fetch.value, np.uint8).prefetch(line, locality=2)
             self.fetch.value += self.share * _RUN
             left = self.staged + (row * self.depth + i * height)
-            for step in range(_RUN):
+            for step in range(_RUN) if is_unrolled else k.range(_RUN):
                 right = [weights(i, step * width + at) for at in range(0, width, k.lanes)]
                 tile.update(partial(_staged_element, left + step), right)
-                # On Arm, the stores that fill the panel already keep the steps apart.
-                if source is None or k.machine.is_x86:
-                    tile.end_step(pin=source is not None)
+                tile.end_step()
         tile.store(target, width)
 
 
