@@ -19,6 +19,7 @@ from gerund.lower.planned import READS_ONLY_SHAPE
 from gerund.ops import evaluate
 from gerund.ops.grouped_attention import Input, Settings
 from gerund.runtime.model import LoadedModel
+from gerund.wire.devices import parse_devices
 
 # Exporters hide a key by adding -inf, a type's lowest number, -1e9 or -1e4.
 _HIDING_ADDEND = -9984.0
@@ -36,6 +37,8 @@ def obstacle_to_sharing(
 
     `inputs_for` makes the inputs of one sequence, given the counts of its past and new tokens.
     """
+    if parse_devices(model.options.device)[1] > 1:
+        return "the model is spread over several devices"
     graph = model.runner.graph
     in_place = {past.name for past in model.runner.pasts.values()}
     if copied := [name for name in pasts if name not in in_place]:

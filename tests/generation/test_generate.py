@@ -13,6 +13,7 @@ from tests.generation.support import (
     SEEDED,
     assert_close,
     assert_greedy,
+    load,
     peer_tensor,
     prompt_of,
     records_until,
@@ -20,6 +21,7 @@ from tests.generation.support import (
     usage,
 )
 from tests.runtime.decoders import WORDS, first_inputs
+from tests.runtime.support import parse
 
 FORMS = ["grouped", "concat", "turns"]
 
@@ -101,6 +103,21 @@ def test_inference_is_served_between_steps(client, models):
             client.infer("grouped", inputs)["logits"], peer_tensor(models["grouped"], [1, 2])
         )
         assert usage(client, "grouped")["running"] > 0
+
+
+def test_a_model_on_two_devices_takes_turns(daemon, client, models):
+    load(daemon, models["grouped"], "spread", device="cpu:0,cpu:1")
+    answer = client.generate("spread", prompt_of(20), max_tokens=5, **GREEDY)
+    assert_greedy(models["grouped"], prompt_of(20), answer.tokens)
+    assert "several devices" in usage(client, "spread")["takes_turns"]
+    client.unload("spread")
+
+
+def test_a_model_that_is_no_decoder_is_refused(daemon, client):
+    load(daemon, parse("m (float[N] x) => (float[N] y) { y = Neg(x) }"), "negate")
+    with fails("unsupported", "cannot generate text: it has no past"):
+        client.generate("negate", [1])
+    client.unload("negate")
 
 
 def test_the_async_client(daemon, client):
