@@ -99,7 +99,8 @@ def test_an_overflow_names_its_request_and_token_and_spares_others(
     assert (record.request_ids, record.tokens, record.position) == (["1"], [HUGE], 37)
     assert record.op_type == operator and record.op_name in error.message
 
-    (group,) = (group for group in client.overflows(name) if group.op_name == record.op_name)
+    (group,) = client.overflows(name)
+    assert (group.op_name, group.count) == (record.op_name, 1)
     report = client.overflow_report(group.reports[0].id)
     assert (report.record.position, report.inputs["past_key_values.0.key"].shape[2]) == (37, 37)
     assert "at position 37" in gectl("--socket", daemon.socket, "overflow", name).out

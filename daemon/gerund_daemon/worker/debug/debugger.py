@@ -95,7 +95,9 @@ class Debugger:
 
     def decoder_runs(self, decoder: Decoder) -> DecoderRuns:
         rows = TokenRows(self._watchlist)
-        return DecoderRuns(decoder, rows, self._subscribers, self._triage, self._unsent)
+        return DecoderRuns(
+            decoder, self._watchlist, rows, self._subscribers, self._triage, self._unsent
+        )
 
     def after_replies(self) -> None:
         """The run's replies are on their way, so work done here delays only later requests."""

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from gerund.graph import Array
 from gerund.runtime.api import RunResult
-from gerund.runtime.debug.diagnosis import Incident
+from gerund.runtime.debug.diagnosis import Incident, find_bad_source
 from gerund.runtime.debug.token_rows import TokenRows
+from gerund.runtime.debug.watchlist import Watchlist
 from gerund.runtime.decoding import Decoder
 from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import new_seed
@@ -19,6 +20,7 @@ from gerund_daemon.worker.debug.triage import Triage, Verdict
 
 class DecoderRuns(NamedTuple):
     decoder: Decoder
+    watchlist: Watchlist
     rows: TokenRows
     subscribers: Subscribers
     triage: Triage
@@ -77,7 +79,8 @@ class DecoderRun:
     def judge(self) -> Sequence[Verdict]:
         """Accept a run that was not shared, and report what went wrong in it."""
         self.accept()
-        if not self._incident:
+        # A past that is spoilt follows from an earlier token's overflow, which was reported.
+        if not self._incident or find_bad_source(self._runs.watchlist.scope, self._incident):
             return ()
         (span,) = self.spans
         verdicts = self._runs.triage.judge(self._incident, self._result, [span.request_id], span)
