@@ -9,6 +9,7 @@ from benchmarks.embedding import embedding
 from benchmarks.few_bits import few_bits_held_out, four_bit_memory, four_bit_step
 from benchmarks.footprint import memory, start_up
 from benchmarks.generation import generation
+from benchmarks.hidden_values import hidden_values
 from benchmarks.latency import bfloat16, held_out, latency, optimized
 from benchmarks.loading import first_answer
 from benchmarks.planted_faults import planted_faults
@@ -53,6 +54,7 @@ PARTS = (
     short_connections,
     start_up,
     memory,
+    hidden_values,
     planted_faults,
 )
 

@@ -176,6 +176,7 @@ def _watch(subscriber: Subscriber, *, follows: bool) -> Fields:
         "step": subscriber.next_step,
         "paused": subscriber.paused,
         "follows": follows,
+        "budgeted": True,
     }
 
 

@@ -57,6 +57,8 @@ class Demand:
     def __init__(self, scope: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
         self.needs = Needs(timing=any(w.selection.profile for w in watchers.values()))
         self.needs.provenances = {node.name: node.provenance for node in scope.nodes}
+        # What is wanted of the values that no task stores, in the imported graph's own.
+        self.hidden = Needs()
         self.scratch: dict[str, Audience] = {}
         wanted: dict[Node, dict[Site, Audience]] = {}
         hidden: set[Node] = set()
@@ -69,13 +71,9 @@ class Demand:
                 audience = wanted.setdefault(site.node, {}).setdefault(site, {})
                 audience.setdefault(form, []).append(key)
                 if twin := scope.twins.get(site.value):
-                    self.needs.statistics.add(twin)
-                    # A histogram of a second size is made from a copy.
-                    if form.arrays or (
-                        form.bins and form.bins != self.needs.bins.setdefault(twin, form.bins)
-                    ):
-                        self.needs.copies.add(twin)
+                    _add(self.needs, twin, form)
                 elif site.value.producer:
+                    _add(self.hidden, site.value, form)
                     hidden.add(site.value.producer)
         recomputed, stored = scope.ancestry(hidden)
         self.needs.copies.update(scope.twins[value] for value in stored)
@@ -89,6 +87,13 @@ class Demand:
         for value, stop in last.items():
             if scope.is_hidden(value):
                 stop.finished.append(value)
+
+
+def _add(needs: Needs, value: Value, form: Form) -> None:
+    needs.statistics.add(value)
+    # A histogram of a second size is made from a copy.
+    if form.arrays or (form.bins and form.bins != needs.bins.setdefault(value, form.bins)):
+        needs.copies.add(value)
 
 
 def _inputs_first(sites: Mapping[Site, Audience]) -> dict[Site, Audience]:

@@ -14,6 +14,7 @@ from gerund.graph.expansions import written_type
 from gerund.ops import evaluate
 from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.demand import Audience, Demand
+from gerund.runtime.debug.native import Recomputed
 from gerund.runtime.debug.scope import Scope, Site
 from gerund.runtime.debug.statistics import measure, with_histogram
 from gerund.wire.records import Record, Stats
@@ -35,7 +36,8 @@ class Replay:
     Recomputed float16 is held in float32, as it is inside a fused task.
     """
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, native: Recomputed | None = None) -> None:
+        self._native = native
         self.capture, self.scope = capture, cast(Scope, capture.scope)
         self.hidden: dict[Value, Array] = {}
 
@@ -75,12 +77,13 @@ class Replay:
         )
         if twin in self.capture.cuts:
             record.cut_axis, record.parts = self.capture.cuts[twin]
-        if array is None and twin in self.capture.statistics:
-            record.stats, record.array = (
-                self.capture.statistics[twin],
-                self.capture.arrays.get(twin),
-            )
-            record.shape = self.capture.shape(twin)
+        capture = self.capture
+        if self._native and site.value in self._native.twins:
+            capture, twin = self._native.capture, self._native.twins[site.value]
+            record.recomputed = True
+        if array is None and twin in capture.statistics:
+            record.stats, record.array = capture.statistics[twin], capture.arrays.get(twin)
+            record.shape = capture.shape(twin)
             record.dtype = _DTYPE_NAMES[cast(DType, twin.dtype)]
             return record
         if array is None and (constant := (twin or site.value).constant) is not None:
@@ -117,14 +120,14 @@ def _as_declared(array: Array, value: Value) -> Array:
     return array if is_too_large(array, value) else rounded(array, value)
 
 
-def read_out(capture: Capture, demand: Demand) -> Iterator[Delivery]:
-    """In the imported graph's order."""
-    replay = Replay(capture)
+def read_out(capture: Capture, demand: Demand, native: Recomputed | None) -> Iterator[Delivery]:
+    """In the imported graph's order. Without `native`, numpy recomputes the hidden values."""
+    replay = Replay(capture, native)
     scope = replay.scope
     lost: set[Value | None] = set()
     scratch = dict(capture.scratch)
     for node, recompute, sites, finished in demand.stops:
-        if recompute and not _try_computing(replay, node, lost):
+        if recompute and not native and not _try_computing(replay, node, lost):
             lost.update(value for value in node.outputs if value and scope.is_hidden(value))
         for site, audience in sites.items():
             yield from _deliver(None if site.value in lost else replay.record(site), audience)

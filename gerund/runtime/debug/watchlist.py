@@ -1,15 +1,18 @@
 """Who watches a loaded model, and what."""
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
 from gerund.plan.tasks import KernelTask
+from gerund.runtime.api import LoadOptions
 from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Demand, Watcher
 from gerund.runtime.debug.instrument import TappedPrograms
 from gerund.runtime.debug.matching import Match, match
+from gerund.runtime.debug.native import NativeReplay
 from gerund.runtime.debug.readout import Delivery, read_out
 from gerund.runtime.debug.scope import Scope
 from gerund.runtime.model import LoadedModel
@@ -25,9 +28,16 @@ _PART_OF_MEMORY = 4
 class Group:
     """The watchers of one step."""
 
-    def __init__(self, root: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
+    def __init__(
+        self, root: Scope, watchers: Mapping[Hashable, Watcher], options: LoadOptions
+    ) -> None:
         self._demands = {scope: Demand(scope, watchers) for scope in root.family()}
         self.needs = {scope.runner: (scope, d.needs) for scope, d in self._demands.items()}
+        self._root, self._native = root, NativeReplay(root, self._demands[root], options)
+
+    def close(self) -> None:
+        """It can still read captures out, in numpy."""
+        self._native.close()
 
     def wants(self, capture: Capture) -> bool:
         assert capture.scope
@@ -35,7 +45,11 @@ class Group:
 
     def read_out(self, capture: Capture) -> Iterator[Delivery]:
         assert capture.scope
-        return read_out(capture, self._demands[capture.scope])
+        is_root, started = capture.scope is self._root, time.thread_time()
+        native = self._native.run(capture) if is_root else None
+        yield from read_out(capture, self._demands[capture.scope], native)
+        if is_root and not native:
+            self._native.note_numpy_time(time.thread_time() - started)
 
 
 class Watchlist:
@@ -58,7 +72,7 @@ class Watchlist:
             self._other = _scope_and_programs(serving)
         self.programs.clear()
         self.scope, self.programs = self._own if serving is self.model else self._other
-        self._groups.clear()
+        self._drop_groups()
         for key, watcher in self._watchers.items():
             matches = {}
             # A selection may name a value that only the other graph can show.
@@ -76,15 +90,20 @@ class Watchlist:
 
     def remove(self, key: Hashable) -> None:
         if self._watchers.pop(key, None):
-            self._groups.clear()
+            self._drop_groups()
             self.programs.clear()
+
+    def _drop_groups(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
 
     def group(self, keys: Iterable[Hashable]) -> Group:
         members = tuple(keys)
         if members not in self._groups:
             if len(self._groups) >= _MOST_GROUPS:
-                del self._groups[next(iter(self._groups))]
-            self._groups[members] = Group(self.scope, {k: self._watchers[k] for k in members})
+                self._groups.pop(next(iter(self._groups))).close()
+            watchers = {key: self._watchers[key] for key in members}
+            self._groups[members] = Group(self.scope, watchers, self.model.options)
         return self._groups[members]
 
     def recorder(self, group: Group, finished: Callable[[Capture], None]) -> Recorder:

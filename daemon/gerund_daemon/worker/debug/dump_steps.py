@@ -3,13 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from gerund.runtime.debug.capture import Capture
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.records import Record, Span, pack_record
 from gerund.wire.selection import Selection
+from gerund_daemon.worker.debug.budget import Budget, cost
 from gerund_daemon.worker.debug.triage import Emit, Verdict
 
 # Records go out in events of about this size, so that the first need not wait for the last.
@@ -26,6 +27,10 @@ class Attendance(NamedTuple):
     step: int
     due: bool
     paused: bool
+    # None if it gets its steps whatever they cost.
+    budget: Budget | None
+    # Whether it gets this one's tensors. Otherwise they are counted as lost.
+    captured: bool
 
 
 class Step:
@@ -49,10 +54,12 @@ class Step:
             **(span.to_wire() if span else {}),
         }
         self._watching = {key: a for key, a in self._due.items() if not a.selection.overflow}
-        self._group = watchlist.group(key for key, a in self._watching.items() if not a.paused)
+        self._group = watchlist.group(key for key, a in self._watching.items() if a.captured)
         self.recorder = watchlist.recorder(self._group, self._called) if self._watching else None
         self._seconds = 0.0
         self._has_run = False
+        # When its records were all sent.
+        self.ended: float | None = None
         self._captures: list[Capture] = []
         self._waiting_bytes = 0
         self._entries: list[tuple[bytes, int, str, Sequence[Hashable]]] = []
@@ -60,6 +67,9 @@ class Step:
         self._unsent_bytes = 0
         self._send_by = 0.0
         self._lost: Counter[Hashable] = Counter()
+        # What the step has cost. Records are made before the reply only if a loop piles them up.
+        self._delivered: Counter[str] = Counter()
+        self._early_seconds, self._captured_bytes, self._sent_bytes = 0.0, 0, 0
 
     def stop_clock(self) -> None:
         self._has_run = True
@@ -67,6 +77,7 @@ class Step:
             self._seconds = time.monotonic() - self.recorder.started
 
     def finish(self) -> None:
+        started = time.thread_time()
         self._read_captures()
         for verdict in self.verdicts:
             self._add_overflow(verdict)
@@ -74,26 +85,39 @@ class Step:
             keys = [
                 key
                 for key, a in self._watching.items()
-                if a.selection.profile == profile and not a.paused
+                if a.selection.profile == profile and a.captured
             ]
             if keys and self.recorder:
                 tasks = self.recorder.times if profile else ()
                 self._add(Record("step_end", seconds=self._seconds, tasks=tasks), keys)
-        self._send(ended=True, lost_steps=[key for key, a in self._watching.items() if a.paused])
+        self._send(ended=True, lost_steps=[k for k, a in self._watching.items() if not a.captured])
+        self._charge(time.thread_time() - started)
+        self.ended = time.monotonic()
         # The recorder refers back to this step, and the captured tensors should go at once.
         self.recorder = None
 
+    def _charge(self, seconds: float) -> None:
+        """Each subscriber pays by its number of records."""
+        records = self._delivered.total()
+        whole = cost(self._early_seconds + seconds, self._captured_bytes, self._sent_bytes, records)
+        for key, count in self._delivered.items():
+            if (attendance := self._watching.get(key)) and attendance.budget:
+                attendance.budget.pay_for_step(whole * count / records)
+
     def _called(self, capture: Capture) -> None:
         for key, attendance in self._watching.items():
-            if attendance.paused or not capture.is_whole:
+            if not (attendance.captured and capture.is_whole):
                 self._lost[key] += self._watchlist.count(key, capture)
         if not (capture.is_whole and self._group.wants(capture)):
             return
         # Sent first, so that the model's own call, which ends last, always waits for the reply.
         if len(self._captures) >= _MOST_WAITING_FRAMES or self._waiting_bytes > _MOST_WAITING_BYTES:
+            started = time.thread_time()
             self._read_captures()
+            self._early_seconds += time.thread_time() - started
         self._captures.append(capture)
         self._waiting_bytes += capture.nbytes
+        self._captured_bytes += capture.nbytes
 
     def _read_captures(self) -> None:
         captures, self._captures, self._waiting_bytes = self._captures, [], 0
@@ -106,7 +130,7 @@ class Step:
                     self._lost.update(keys)
 
     def _add_overflow(self, verdict: Verdict) -> None:
-        for key, (selection, _, _, paused) in self._due.items():
+        for key, (selection, _, _, paused, _, _) in self._due.items():
             filtered = selection.overflow and selection.has_patterns
             if selection.profile or (filtered and not self._watchlist.covers(key, verdict.op_name)):
                 continue
@@ -122,6 +146,9 @@ class Step:
             self._send()
         self._entries.append((packed, size, record.kind, keys))
         self._blobs += blobs
+        if record.kind != "overflow":
+            self._delivered.update(cast(Sequence[str], keys))
+            self._sent_bytes += size * len(keys)
         self._unsent_bytes += len(packed) + size
         is_late = record.kind == "tensor" and time.monotonic() > self._send_by
         if self._unsent_bytes > _EVENT_BYTES or is_late:

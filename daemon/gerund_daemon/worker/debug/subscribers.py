@@ -1,5 +1,6 @@
 """The worker's side of subscriptions: who is due in which step."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.codec import Fields
 from gerund.wire.records import Span
 from gerund.wire.selection import Selection, Steps
+from gerund_daemon.worker.debug.budget import Budget, earnings
 from gerund_daemon.worker.debug.dump_steps import Attendance, Step
 from gerund_daemon.worker.debug.triage import Emit
 
@@ -20,11 +22,13 @@ class _Subscriber:
     step: int
     # Its queue is full: its records are counted, and not made.
     paused: bool
+    budget: Budget | None
 
     def attendance(self, ahead: int = 0) -> Attendance:
         step = self.step + ahead
         due = step % self.selection.every == 0 and (not self.steps or step in self.steps)
-        return Attendance(self.selection, step, due, self.paused)
+        captured = not self.paused and (self.budget is None or self.budget.allows_step(ahead))
+        return Attendance(self.selection, step, due, self.paused, self.budget, captured)
 
 
 class Subscribers:
@@ -34,6 +38,9 @@ class Subscribers:
         # Those that followed a reload to a model in which they match nothing. They are told at
         # its first run, since a load that fails must leave them with the old model.
         self._stranded: dict[str, str] = {}
+        self._last_step: Step | None = None
+        # When the run under way began, and how long the worker had waited for it.
+        self._began, self._waited = time.monotonic(), 0.0
 
     def control(self, op: str, fields: Fields) -> Fields:
         if op == "watch":
@@ -45,6 +52,7 @@ class Subscribers:
             self._subscribers.pop(fields["key"], None)
             self._stranded.pop(fields["key"], None)
             self._watchlist.remove(fields["key"])
+            self._last_step = None
         else:
             raise GerundError(Code.UNSUPPORTED, f"the worker has no op {op!r}")
         return {}
@@ -77,6 +85,9 @@ class Subscribers:
             self._stranded = {}
         if self._subscribers:
             self._watchlist.turn_to(inputs)
+            self._began = time.monotonic()
+            if self._last_step and self._last_step.ended:
+                self._waited, self._last_step = self._began - self._last_step.ended, None
         return bool(self._subscribers)
 
     def count(self, step: Step) -> None:
@@ -84,6 +95,12 @@ class Subscribers:
         step.stop_clock()
         for subscriber in self._subscribers.values():
             subscriber.step += 1
+        now = time.monotonic()
+        earned = earnings(now - self._began, self._waited)
+        self._last_step, self._began, self._waited = step, now, 0.0
+        budgets = [s.budget for s in self._subscribers.values() if s.budget]
+        for budget in budgets:
+            budget.earn(earned / len(budgets))
 
     def _watch(self, key: str, fields: Fields) -> None:
         selection = Selection.from_wire(fields["selection"])
@@ -95,4 +112,8 @@ class Subscribers:
             self._stranded[key] = error.message
             return
         steps = None if selection.steps is None else Steps(selection.steps)
-        self._subscribers[key] = _Subscriber(selection, steps, fields["step"], fields["paused"])
+        is_budgeted = fields.get("budgeted") and not (selection.lossless or selection.overflow)
+        budget = Budget() if is_budgeted else None
+        self._subscribers[key] = _Subscriber(
+            selection, steps, fields["step"], fields["paused"], budget
+        )
