@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import cast
 
 from gerund.drivers.guard import is_alarming
 from gerund.errors import GerundError
 from gerund.graph import Array, Node, Value
+from gerund.graph.dtypes import HALF_TYPES
 from gerund.runtime.api import RunResult
 from gerund.runtime.debug.capture import Capture, Recorder
 from gerund.runtime.debug.demand import Needs
@@ -69,7 +71,42 @@ def diagnose(watchlist: Watchlist, incident: Incident) -> Record:
             kind, name, (incident.inputs if kind == INPUT else incident.variables)[name]
         )
     rank = watchlist.model.troubled_rank
-    return replace(_search(watchlist, incident), rank=rank)
+    record = replace(_search(watchlist, incident), rank=rank)
+    if not (incident.fault or incident.is_later):
+        first = _first_beyond_range(watchlist, incident, record.op_name)
+        record.message += f"; {spared_by_fusion(first)}" if first else ""
+    return record
+
+
+def spared_by_fusion(value: Value) -> str:
+    """Why another command, or another level of optimisation, blames another operator."""
+    return (
+        f"{value.producer} leaves {value.dtype}'s range first, and would be blamed at -O0, but "
+        "here it is fused and its result stays in float32"
+    )
+
+
+def _first_beyond_range(watchlist: Watchlist, incident: Incident, blamed: str) -> Value | None:
+    """A hidden value before the blamed operator that would have overflowed had it been stored."""
+    scope = watchlist.scope
+    values = {
+        value: node
+        for node in takewhile(lambda node: node.name != blamed, scope.nodes)
+        for value in node.outputs
+        if value and value.dtype in HALF_TYPES and scope.is_hidden(value) and not value.masked
+        if scope.can_compute(node) and value.uses
+    }
+    nodes, stored = scope.ancestry(values.values())
+    needs = Needs(copies={scope.twins[value] for value in stored})
+    if not (values and (capture := _capture(watchlist, incident, scope, needs))):
+        return None
+    replay = Replay(capture)
+    for node in (node for node in scope.nodes if node in nodes):
+        with contextlib.suppress(GerundError, KeyError):
+            for value, result in zip(node.outputs, replay.compute(node), strict=True):
+                if value in values and value and result is not None and is_too_large(result, value):
+                    return value
+    return None
 
 
 def _search(watchlist: Watchlist, incident: Incident) -> Record:

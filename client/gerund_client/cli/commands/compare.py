@@ -206,3 +206,5 @@ def _report(app: App, comparison: Comparison, label: str, everything: bool) -> N
             ),
         )
     app.say(comparison.verdict, bold=True)
+    if comparison.note:
+        app.say(comparison.note)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array, Graph, Node, Value
+from gerund.graph.dtypes import HALF_TYPES
+from gerund.runtime.debug.diagnosis import spared_by_fusion
 from gerund.wire.records import INPUT, Record
 from gerund_client.cli.debug import wording
 from gerund_client.cli.debug.activations import match_activations
@@ -35,6 +38,8 @@ class Comparison:
     unmatched: int
     # Of PyTorch's activations, those that the graph has no tensor for.
     unmatched_modules: Sequence[str] = ()
+    # Why the overflow guard or `--fp16-risk` may name another operator.
+    note: str = ""
 
     @property
     def makers(self) -> list[Difference]:
@@ -128,7 +133,21 @@ def compare(
         if None not in found.values():
             tensors = [replace(t, effect=found.get(t.tensor_name)) for t in tensors]
     unmatched = len(records) - len(shared)
-    return Comparison(ours.title, theirs.title, tolerance, tensors, unmatched, lost)
+    comparison = Comparison(ours.title, theirs.title, tolerance, tensors, unmatched, lost)
+    if (first := comparison.first) and first.problem and isinstance(ours, Engine):
+        return replace(comparison, note=_range_note(graph, records, first))
+    return comparison
+
+
+def _range_note(graph: Graph, records: Mapping[str, Record], blamed: Difference) -> str:
+    for node in takewhile(lambda node: node.name != blamed.op_name, graph.nodes()):
+        for value in filter(None, node.outputs):
+            record = records.get(value.name)
+            # A recomputed value comes in float32 only if it does not fit its own type.
+            is_wide = record and record.dtype == "float32" and not record.masked
+            if is_wide and value.dtype in HALF_TYPES:
+                return spared_by_fusion(value)
+    return ""
 
 
 class _Gauge:
