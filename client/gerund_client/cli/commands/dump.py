@@ -15,9 +15,10 @@ from gerund.wire.records import Record
 from gerund.wire.selection import DATA, MODES, MOST_BINS, PATTERN_FIELDS, Selection
 from gerund_client.cli.app import App, command
 from gerund_client.cli.debug import wording
-from gerund_client.cli.debug.acl import read_acl
+from gerund_client.cli.debug.acl import Blacklist, read_acl
+from gerund_client.cli.debug.float16_risk import Float16Risk
 from gerund_client.cli.debug.following import Follower, notice, until_stopped
-from gerund_client.cli.debug.tables import Float16Risk, Latest
+from gerund_client.cli.debug.tables import Latest
 from gerund_client.cli.parameters import FILE, model_argument
 from gerund_client.cli.text import counted
 
@@ -62,7 +63,7 @@ class Folder(Protocol):
     help="Of the files.  [default: npy, or with --config ascend]",
 )
 @click.option("--config", type=FILE, metavar="ACL.json", help="Take defaults from this file.")
-@click.option("--fp16-risk", is_flag=True, help="Rank tensors by their headroom below 65504.")
+@click.option("--fp16-risk", is_flag=True, help="Rank tensors by how near float16's limits.")
 def main(
     app: App,
     name: str,
@@ -78,7 +79,7 @@ def main(
     A pattern also gets the values that fusion hid, recomputed; the table marks those with a star.
     """
     options = (read_acl(config, name) if config else {}) | {k: v for k, v in given.items() if v}
-    out = options.pop("out", None)
+    out, blacklist = options.pop("out", None), options.pop("blacklist", Blacklist())
     selection = _selection(options, saving=out is not None, everything=fp16_risk)
     if form and not out:
         raise click.UsageError("--format needs --out")
@@ -91,7 +92,8 @@ def main(
         records = stack.enter_context(closing(Follower(app, client, name, selection)))
         sinks = [_saver(app, stack, out, is_ascend)] if out else []
         sinks.append(_display(app, stack, name, selection, risk))
-        _pump(records, sinks, count, "overflow" if selection.overflow else "tensor")
+        wanted = (None if record and record in blacklist else record for record in records)
+        _pump(wanted, sinks, count, "overflow" if selection.overflow else "tensor")
 
 
 def _selection(options: dict[str, Any], *, saving: bool, everything: bool) -> Selection:

@@ -17,7 +17,8 @@ from gerund_client.cli.app import App
 from gerund_client.cli.text import duration_text, printable
 from gerund_client.subscription import Subscription
 
-_IDLE_SECONDS = 0.25
+# Short enough for the live table to answer a key at once.
+_IDLE_SECONDS = 0.05
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 1.0
 

@@ -1,15 +1,12 @@
-"""What `gectl dump` keeps of a stream: each tensor's latest statistics, or its peak."""
+"""What `gectl dump` keeps of a stream: each tensor's latest statistics, and their peaks."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
-from gerund.wire.records import Record
+from gerund.wire.records import Record, Stats
 from gerund_client.cli.debug import wording
-from gerund_client.cli.text import number_text
-
-FLOAT16_LIMIT = 65504.0
 
 
 class Summary(Protocol):
@@ -20,8 +17,8 @@ class Summary(Protocol):
 
     def add(self, record: Record) -> None: ...
 
-    def rows(self, most: int | None = None) -> Iterable[Sequence[str]]:
-        """With `most`, those that matter most."""
+    def rows(self, *, peaks: bool = False) -> Iterable[Sequence[str]]:
+        """Those that matter most come first. `peaks` asks for each number's extreme so far."""
 
 
 class Latest:
@@ -29,18 +26,23 @@ class Latest:
         self.headers = ["TENSOR", "OPERATOR", "TYPE", *wording.STATS_HEADERS]
         self.headers += ["HISTOGRAM"] * histogram
         self._records: dict[Hashable, Record] = {}
+        self._peaks: dict[Hashable, Stats] = {}
 
     def __len__(self) -> int:
         return len(self._records)
 
     def add(self, record: Record) -> None:
-        self._records[record.op_name, record.io, record.index, record.rank] = record
+        key = record.op_name, record.io, record.index, record.rank
+        self._records[key] = record
+        if record.stats:
+            self._peaks[key] = _extremes(self._peaks.get(key, record.stats), record.stats)
 
-    def rows(self, most: int | None = None) -> Iterable[Sequence[str]]:
-        records = list(self._records.values())
-        if most is not None and len(records) > most:
-            records = sorted(records, key=_is_finite)[:most]
-        for record in records:
+    def rows(self, *, peaks: bool = False) -> Iterable[Sequence[str]]:
+        records = (
+            replace(record, stats=self._peaks.get(key)) if peaks else record
+            for key, record in self._records.items()
+        )
+        for record in sorted(records, key=_is_finite):
             operator = wording.operator_text(record) + "*" * record.recomputed
             row = [wording.label(record), operator, wording.type_text(record)]
             row += wording.stats_cells(record)
@@ -54,58 +56,18 @@ def _is_finite(record: Record) -> bool:
     return not stats or not (stats.nan_count or (stats.inf_count and not record.masked))
 
 
-@dataclass(slots=True)
-class _Peak:
-    record: Record
-    magnitude: float
+def _extremes(held: Stats, new: Stats) -> Stats:
+    """With no finite element a step's min, max and mean are NaN, which any number replaces."""
 
-    @property
-    def headroom(self) -> float:
-        return FLOAT16_LIMIT / self.magnitude if self.magnitude else math.inf
+    def most(pick: Callable[..., float], *numbers: float, **how: Any) -> float:
+        return pick((n for n in numbers if not math.isnan(n)), default=math.nan, **how)
 
-    @property
-    def verdict(self) -> str:
-        if self.record.masked:
-            return "mask"
-        return "overflows" if self.headroom < 1 else "close" if self.headroom < 4 else ""
-
-
-def _factor(headroom: float) -> str:
-    return ">1000×" if headroom >= 999.5 else f"{headroom:.3g}×"
-
-
-class Float16Risk:
-    """Float tensors by the largest magnitude that each has had. Masks, huge by design, go last."""
-
-    headers = ("TENSOR", "OPERATOR", "TYPE", ">PEAK", ">HEADROOM", ">STEP", "RISK")
-
-    def __init__(self) -> None:
-        self._peaks: dict[str, _Peak] = {}
-
-    def __len__(self) -> int:
-        return len(self._peaks)
-
-    def add(self, record: Record) -> None:
-        if record.stats and "float" in record.dtype:
-            magnitude = math.inf if record.stats.inf_count else record.stats.magnitude
-            peak = self._peaks.get(record.tensor_name)
-            if peak is None or magnitude > peak.magnitude:
-                self._peaks[record.tensor_name] = _Peak(record, magnitude)
-
-    def rows(self, most: int | None = None) -> Iterable[Sequence[str]]:
-        for peak in self._ranked()[:most]:
-            record = peak.record
-            yield [
-                *(wording.label(record), record.op_type, wording.type_text(record)),
-                *(number_text(peak.magnitude), _factor(peak.headroom), str(record.step)),
-                peak.verdict,
-            ]
-
-    def data(self) -> Iterable[dict[str, Any]]:
-        for peak in self._ranked():
-            names = ("op_name", "op_type", "tensor_name", "dtype", "masked", "step", "request_ids")
-            facts = {name: getattr(peak.record, name) for name in names}
-            yield {"kind": "fp16_risk", **facts, "peak": peak.magnitude, "headroom": peak.headroom}
-
-    def _ranked(self) -> list[_Peak]:
-        return sorted(self._peaks.values(), key=lambda peak: (peak.record.masked, peak.headroom))
+    return Stats(
+        most(min, held.min, new.min),
+        most(max, held.max, new.max),
+        most(max, held.mean, new.mean, key=abs),
+        max(held.l2, new.l2),
+        max(held.nan_count, new.nan_count),
+        max(held.inf_count, new.inf_count),
+        new.histogram,
+    )
