@@ -13,6 +13,8 @@ import trio
 from gerund.errors import Code, GerundError
 from gerund_daemon.dumps.recordings import Recordings
 from gerund_daemon.dumps.server import DumpServer
+from gerund_daemon.dumps.watches import Watches
+from gerund_daemon.frontends.socket.watch_operations import watch_operations
 from gerund_daemon.frontends.socket.dump_operations import dump_operations
 from gerund_daemon.frontends.socket.listener import listening
 from gerund_daemon.frontends.socket.model_operations import model_operations
@@ -45,9 +47,12 @@ async def serve(flags: Flags, settings: Settings) -> None:
             manager.expects_models = bool(flags.loader)
             gateway = Gateway(manager)
             dumps, recordings = DumpServer(manager), Recordings(manager)
-            manager.observers.extend([dumps, recordings])
+            watches = Watches(manager)
+            manager.observers.extend([dumps, recordings, watches])
+            await watches.restore()
             await nursery.start(dumps.reports.keep_saving)
             operations = model_operations(manager) | dump_operations(dumps, recordings)
+            operations |= watch_operations(watches, manager)
             if settings.http.address:
                 await nursery.start(import_module("gerund_daemon.frontends.http").serve, gateway)
             if settings.grpc.address:

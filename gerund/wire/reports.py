@@ -92,6 +92,8 @@ class OverflowGroup:
     last_request_ids: Sequence[str]
     # The first and the latest few, oldest first and without arrays.
     reports: Sequence[OverflowReport]
+    # The id of the watch whose hits these are; empty for overflows and faults.
+    watch: str = ""
 
     @property
     def module(self) -> str:
@@ -103,7 +105,7 @@ class OverflowGroup:
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:
-        known = {field.name: given[field.name] for field in fields(cls)}
+        known = {field.name: given[field.name] for field in fields(cls) if field.name in given}
         known["reports"] = list(map(OverflowReport.from_wire, given["reports"]))
         return cls(**known)
 

@@ -38,6 +38,7 @@ def connected_as(daemon, uid, groups=()):
     [
         *("load", "load_stored", "load_verified", "unload"),
         *("subscribe", "overflows", "overflow_report", "record"),
+        *("watch", "watches", "remove_watch"),
     ],
 )
 def test_who_may_infer_may_not_manage_or_look_inside(daemon, op):

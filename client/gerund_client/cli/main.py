@@ -32,6 +32,7 @@ COMMANDS = MappingProxyType(
         "run": "Run a model file once, without a daemon.",
         "dump": "Stream a loaded model's tensors or their statistics.",
         "overflow": "Show which operators made NaN or Inf.",
+        "watch": "Check a loaded model's traffic for a condition or for drift.",
         "compare": "Find the first operator at which two runs diverge.",
         "record": "Save a loaded model's requests with their answers.",
         "profile": "Show where a loaded model spends its time.",

@@ -22,6 +22,7 @@ _PREFIX = struct.Struct("<8sII")
 # The fields that the daemon relies on, with their types.
 _BLAME = MappingProxyType(
     {"model": str, "op_name": str, "op_type": str, "is_fault": bool, "cause": str, "message": str}
+    | {"watch": str}
 )
 _REPORT = MappingProxyType(_BLAME | {"time": float, "request_ids": list})
 _COUNT = MappingProxyType(
@@ -112,6 +113,8 @@ def _read_header(file: BinaryIO, path: Path) -> Fields:
 
 def _typed(fields: Fields, kinds: Mapping[str, type]) -> Fields:
     """Those of the fields that are named, each of which must have its type."""
+    # Only a watch's hits need have this one.
+    fields = {"watch": ""} | fields
     for key, kind in kinds.items():
         if type(fields[key]) is not kind:
             raise ValueError(f"{key!r} is {fields[key]!r:.40}, which is no {kind.__name__}")

@@ -20,7 +20,7 @@ _LARGEST_SHARE = 4
 # Counts without a report reach the disk within this many seconds.
 _SAVE_INTERVAL = 0.25
 
-Key = tuple[str, str, str, bool]
+Key = tuple[str, str, str, bool, str]
 
 log = structlog.get_logger()
 
@@ -31,6 +31,8 @@ class _Tally:
     op_name: str
     op_type: str
     is_fault: bool
+    # The id of the watch that these are hits of, or empty.
+    watch: str
     first_time: float
     last_time: float = 0.0
     last_request_ids: list[str] = field(default_factory=list)
@@ -94,7 +96,10 @@ class ReportStore:
                 await self._save()
 
     async def note(self, model: ModelRecord, incident: Fields, payload: Buffer) -> None:
-        """Count an incident. If it comes with a report, that is on disk when this returns."""
+        """Count an incident. If it comes with a report, that is on disk when this returns.
+
+        The incident then has the `report_id` in its place.
+        """
         if self._unusable:
             return
         incident["model"] = model.name
@@ -105,8 +110,10 @@ class ReportStore:
             report_id = f"{int(incident['time'] * 1e6):014x}-{secrets.token_hex(3)}"
             origin = {"id": report_id, "checksum": model.checksum, "device": model.options.device}
             facts = {"model": model.name, "request_id": ",".join(incident["request_ids"])}
-            log.warning("overflow", **facts, reason=incident["message"], report=report_id)
+            event = "watch_hit" if "watch" in incident else "overflow"
+            log.warning(event, **facts, reason=incident["message"], report=report_id)
             await self._save(group, incident | report | origin, payload)
+            incident["report_id"] = report_id
 
     def groups(self, model: str) -> list[Fields]:
         """The operator that was blamed last comes first."""
@@ -191,4 +198,5 @@ class ReportStore:
 
 
 def _key(incident: Fields) -> Key:
-    return incident["model"], incident["op_name"], incident["op_type"], incident["is_fault"]
+    operator = incident["op_name"], incident["op_type"]
+    return incident["model"], *operator, incident["is_fault"], incident.get("watch", "")

@@ -216,6 +216,9 @@ class ModelManager:
                 if deployment:
                     for observer in self.observers:
                         observer.model_unloaded(name)
+                if not keep_stored:
+                    for observer in self.observers:
+                        await observer.model_removed(name)
 
     def end_session(self, session: int) -> None:
         """A client left: workers free what they kept for it."""

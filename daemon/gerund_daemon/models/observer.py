@@ -38,3 +38,7 @@ class Observer(Protocol):
 
     def model_unloaded(self, model: str) -> None:
         """The model's last request has finished. A swap does not count."""
+
+    async def model_removed(self, model: str) -> None:
+        """The store has it no more, so what was kept with it can go. Few observers keep any."""
+        return

@@ -66,6 +66,7 @@ class Counters:
         # Unix time at which the latest request ended, or 0.
         self.last_inference = 0.0
         self.overflows = 0
+        self.watch_hits = 0
         self.dropped_records = 0
         self.lost_workers = 0
 

@@ -31,7 +31,7 @@ def main(
 ) -> None:
     """Show which operators of the model NAME made NaN or Inf, or faulted, and from what.
 
-    Reports are kept through restarts and unloads.
+    The hits of `gectl watch` are here too. Reports are kept through restarts and unloads.
     """
     if request is not None and (follow or clear):
         raise click.UsageError("--request goes with neither --follow nor --clear")

@@ -23,6 +23,7 @@ from gerund_daemon.serving.counters import Counters, Histogram
 # A metric's name, the attribute of Counters that it shows, and its help text.
 _TOTALS = (
     ("overflows", "overflows", "Requests that tripped the guard."),
+    ("watch_hits", "watch_hits", "Times that a run tripped a watch."),
     ("dropped_records", "dropped_records", "Records lost to slow subscribers."),
     ("worker_restarts", "lost_workers", "Workers that crashed, were stopped or overran."),
 )

@@ -20,12 +20,14 @@ from gerund.runtime.probe import RunFault
 from gerund.wire.codec import Fields
 from gerund.wire.exchanges import Exchange
 from gerund.wire.models import ModelOptions
+from gerund.wire.watches import Watch
 from gerund_daemon.worker.debug.decoder_runs import DecoderRuns
 from gerund_daemon.worker.debug.dump_steps import Step
 from gerund_daemon.worker.debug.recorders import Recorders
 from gerund_daemon.worker.debug.replays import Replays
 from gerund_daemon.worker.debug.subscribers import Subscribers
 from gerund_daemon.worker.debug.triage import Emit, Triage, Verdict
+from gerund_daemon.worker.debug.tripwires import Tripwires, subscriber_key
 
 
 class Debugger:
@@ -41,8 +43,9 @@ class Debugger:
         self._checkpoint = checkpoint
         self._reject_non_finite = options.reject_non_finite
         self._watchlist = watchlist = Watchlist(model)
-        self._subscribers = Subscribers(watchlist, emit)
         self._triage = Triage(watchlist, options, emit)
+        self._tripwires = Tripwires(self._triage, emit)
+        self._subscribers = Subscribers(watchlist, self._tripwires.emit)
         self._recorders, self._replays = Recorders(emit), Replays(model, emit)
         self._unsent: list[Step] = []
 
@@ -85,6 +88,7 @@ class Debugger:
             if step:
                 self._subscribers.count(step)
                 self._unsent.append(step)
+                self._tripwires.note_run(inputs, seed, variables, request_ids)
             if result and not failure:
                 self._recorders.note(inputs, variables, result, request_ids)
             if incident:
@@ -103,8 +107,11 @@ class Debugger:
         """The run's replies are on their way, so work done here delays only later requests."""
         steps = self._unsent.copy()
         self._unsent.clear()
-        for step in steps:
-            step.finish()
+        try:
+            for step in steps:
+                step.finish()
+        finally:
+            self._tripwires.forget_runs()
 
     def control(self, op: str, fields: Fields) -> Fields:
         if op == "cleared":
@@ -112,9 +119,24 @@ class Debugger:
             return {}
         if op in ("record", "unrecord"):
             return self._recorders.control(op, fields)
-        if op in ("replay", "sketch", "locate"):
+        if op in ("replay", "sketch", "locate", "measure"):
             return self._replays.answer(op, Exchange.from_buffer(fields["payload"]), fields)
+        if op == "set_tripwire":
+            return self._set_tripwire(Watch.from_wire(fields["watch"]), fields["follows"])
+        if op == "clear_tripwire":
+            self._tripwires.remove(fields["watch"])
+            return self._subscribers.control("unwatch", {"key": subscriber_key(fields["watch"])})
+        if op == "tripwire_states":
+            return self._tripwires.states()
         return self._subscribers.control(op, fields)
+
+    def _set_tripwire(self, watch: Watch, follows: bool) -> Fields:
+        subscriber = {"key": subscriber_key(watch.id), "selection": watch.selection.to_wire()}
+        self._subscribers.control(
+            "watch", subscriber | {"step": 0, "paused": False, "follows": follows}
+        )
+        self._tripwires.add(watch)
+        return {}
 
 
 def _non_finite_output(result: RunResult) -> str | None:

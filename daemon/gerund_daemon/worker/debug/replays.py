@@ -9,6 +9,7 @@ from gerund.runtime.agreement import as_doubles, relative_distance, worst_output
 from gerund.runtime.debug.watchlist import dump_run
 from gerund.runtime.model import LoadedModel
 from gerund.wire.codec import Fields
+from gerund.wire.drift import Moments
 from gerund.wire.exchanges import Exchange
 from gerund.wire.records import INPUT, Record
 from gerund.wire.selection import Selection
@@ -30,7 +31,17 @@ class Replays:
             return self._locate(exchange, fields["sketches"], fields["tolerance"])
         if op == "sketch":
             return {"sketches": {key: s.tobytes() for key, _, s in self._sketches(exchange)}}
+        if op == "measure":
+            return self._measure(exchange, Selection.from_wire(fields["selection"]))
         return self._check(exchange)
+
+    def _measure(self, exchange: Exchange, selection: Selection) -> Fields:
+        """What a baseline takes from this request."""
+        moments: dict[str, Moments | None] = {}
+        for record in self._records(exchange, selection):
+            if record.stats:
+                moments.setdefault(record.tensor_name, Moments.of(record))
+        return {"moments": {name: list(found) for name, found in moments.items() if found}}
 
     def _check(self, exchange: Exchange) -> Fields:
         """How far this model's answer lies from the recorded one."""
@@ -65,7 +76,7 @@ class Replays:
                 break
         return culprit if growth > 1 else {}
 
-    def records(self, exchange: Exchange, selection: Selection) -> Iterator[Record]:
+    def _records(self, exchange: Exchange, selection: Selection) -> Iterator[Record]:
         variables = self._variables(exchange)
         for record in dump_run(self._model, exchange.inputs, selection, exchange.seed, variables):
             # Recomputing every value takes many runs' time, which must not pass the run limit.
@@ -75,7 +86,7 @@ class Replays:
 
     def _sketches(self, exchange: Exchange) -> Iterator[tuple[str, Record, Array]]:
         signs = np.empty(0, np.int8)
-        for record in self.records(exchange, Selection(ops=["*"], data="tensor")):
+        for record in self._records(exchange, Selection(ops=["*"], data="tensor")):
             array = record.array
             if array is None or array.dtype.hasobject or record.op_type == INPUT:
                 continue

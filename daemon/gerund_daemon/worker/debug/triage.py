@@ -201,7 +201,7 @@ class Triage:
             payload: Sequence[Buffer] = ()
             if self._may_report(culprit, now):
                 self._reports[culprit].spend(1)
-                event["report"], payload = self._report(incident, record)
+                event["report"], payload = self.report(incident, record)
             self._emit({"incident": event}, payload)
         seconds.spend(time.monotonic() - now)
         return Verdict(record.op_name, record.message, record)
@@ -222,7 +222,7 @@ class Triage:
                 record, message=f"{incident.fault or 'NaN or Inf'}; no diagnosis: {reason}"
             )
 
-    def _report(self, incident: Incident, record: Record) -> tuple[Fields, Sequence[Buffer]]:
+    def report(self, incident: Incident, record: Record) -> tuple[Fields, Sequence[Buffer]]:
         sources = [
             source_record(kind, name, array)
             for kind, arrays in ((INPUT, incident.inputs), (VARIABLE, incident.variables))
