@@ -22,6 +22,7 @@ from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
 from benchmarks.shared_steps import shared_steps
 from benchmarks.throughput import batching, two_models
+from benchmarks.tuning import tuning
 from tests.daemon.harness import Daemon
 
 PARTS = (
@@ -55,6 +56,7 @@ PARTS = (
     start_up,
     memory,
     hidden_values,
+    tuning,
     planted_faults,
 )
 

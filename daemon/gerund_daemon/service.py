@@ -14,11 +14,11 @@ from gerund.errors import Code, GerundError
 from gerund_daemon.dumps.recordings import Recordings
 from gerund_daemon.dumps.server import DumpServer
 from gerund_daemon.dumps.watches import Watches
-from gerund_daemon.frontends.socket.watch_operations import watch_operations
 from gerund_daemon.frontends.socket.dump_operations import dump_operations
 from gerund_daemon.frontends.socket.listener import listening
 from gerund_daemon.frontends.socket.model_operations import model_operations
 from gerund_daemon.frontends.socket.server import Server
+from gerund_daemon.frontends.socket.watch_operations import watch_operations
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.models.manager import ModelManager
 from gerund_daemon.models.store import Store

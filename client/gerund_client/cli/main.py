@@ -35,6 +35,7 @@ COMMANDS = MappingProxyType(
         "watch": "Check a loaded model's traffic for a condition or for drift.",
         "compare": "Find the first operator at which two runs diverge.",
         "record": "Save a loaded model's requests with their answers.",
+        "tune": "Convert a model to float16 or int8, within a tolerance.",
         "profile": "Show where a loaded model spends its time.",
         "bench": "Measure a loaded model's throughput and latency.",
         "completion": "Print the completion script for a shell.",
