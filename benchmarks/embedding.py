@@ -45,7 +45,8 @@ def embedding(setting: Setting) -> Iterator[str]:
         for name, embed in sides.items():
             seconds(name, embed, texts[:100])
         blocks = {name: partial(seconds, name, embed) for name, embed in sides.items()}
-        times = alternate(blocks, min(setting.rounds, 3))
+        # A block takes about ten seconds, so it has a ninth of the other parts' rounds.
+        times = alternate(blocks, max(setting.rounds // 9, 1))
     peer = times.pop("peer")
     yield f"ONNX Runtime, in length-sorted batches of {PEER_BATCH}: {TEXTS / peer:.0f} sentences/s."
     for size, ours in times.items():
