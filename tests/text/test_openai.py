@@ -247,3 +247,10 @@ def test_the_key_is_the_token_and_a_looping_template_leaves_the_model_serving():
                 chat(api, model=MODEL)
             text = api.completions.create(prompt="once", **GREEDY).choices[0].text
     assert_greedy(ids_of("once"), text)
+
+
+def test_a_stream_that_fails_after_it_began_ends_with_the_error(api):
+    chunks = api.completions.create(prompt=["fine", "a" * CONTEXT], stream=True, **GREEDY)
+    assert next(chunks).choices[0].index == 0
+    with pytest.raises(openai.APIError, match=f"the prompt has {CONTEXT} tokens"):
+        list(chunks)
