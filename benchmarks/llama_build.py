@@ -4,15 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.models import model_path
+from benchmarks.models.llama_source import llama_source
 
-VERSION = "0.3.38"
 _OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
@@ -33,7 +31,7 @@ def llama_folder() -> Path:
 
     Raises OSError or CalledProcessError without CMake, a compiler or the network.
     """
-    folder = model_path("smollm2-int4").with_name(f"llama-cpp-python-{VERSION}")
+    folder = llama_source().parents[1]
     if not (folder / "llama_cpp" / "lib").exists():
         print("Building llama.cpp, once", file=sys.stderr)
         _build(folder)
@@ -43,13 +41,8 @@ def llama_folder() -> Path:
 
 
 def _build(folder: Path) -> None:
-    pip, source = (sys.executable, "-m", "pip"), folder / "vendor" / "llama.cpp"
+    pip, source = (sys.executable, "-m", "pip"), llama_source()
     with tempfile.TemporaryDirectory() as scratch:
-        wanted = f"llama-cpp-python=={VERSION}"
-        _run(*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", "-d", scratch, wanted)
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            archive.extractall(scratch, filter="data")
-        shutil.copytree(Path(scratch, f"llama_cpp_python-{VERSION}"), folder, dirs_exist_ok=True)
         # For its Python package and its converter.
         _run(*pip, "install", "--upgrade", "--target", folder, "diskcache", "sentencepiece")
         _run("cmake", "-S", source, "-B", build := Path(scratch, "build"), *_OPTIONS)
@@ -61,7 +54,7 @@ def _convert(folder: Path) -> None:
     weights = snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
     )
-    converter = folder / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+    converter = llama_source() / "convert_hf_to_gguf.py"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         place = {"cwd": scratch, "env": os.environ | {"PYTHONPATH": str(folder)}}
         _run(sys.executable, converter, weights, "--outtype=f16", "--outfile=f16.gguf", **place)

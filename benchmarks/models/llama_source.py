@@ -19,7 +19,7 @@ def llama_source() -> Path:
         with tempfile.TemporaryDirectory(dir=package.parent) as scratch:
             download = ["download", "--no-deps", "--no-binary=llama-cpp-python", "-d", scratch]
             command = [sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(command, check=True, capture_output=True, text=True)
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
                 archive.extractall(scratch, filter="data")
             shutil.move(Path(scratch, f"llama_cpp_python-{VERSION}"), package)
