@@ -13,6 +13,7 @@ import trio
 
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.embedding import Embeddings
+from gerund.wire.generation import GenerationRequest
 from gerund.wire.models import Outputs
 from gerund.wire.strings import LIGHT_BYTES, STRING_NAME, has_many_strings
 from gerund.wire.tensors import Array, pack, unpack
@@ -61,11 +62,14 @@ class Gateway:
             job.cancel()
 
     @contextmanager
-    def generate(self, model: str, request: Fields, claim: Claim) -> Iterator[Answer]:
-        """As `stream`, for the fields of a `GenerationRequest`, `timeout` and `request_id`."""
+    def generate(
+        self, model: str, wanted: GenerationRequest, claim: Claim, request_id: str | None = None
+    ) -> Iterator[Answer]:
+        """As `stream`. Checking a large request takes seconds, so the caller makes `wanted`."""
         answer = Answer(claim)
         job = read_generation(
-            request,
+            wanted,
+            {"request_id": request_id},
             session=self._shared_session,
             default_id=self._new_request_id(),
             claim=claim,

@@ -115,6 +115,7 @@ def read_job(
 
 
 def read_generation(
+    wanted: GenerationRequest,
     request: Fields,
     *,
     session: int,
@@ -122,12 +123,12 @@ def read_generation(
     claim: Claim,
     reply: Callable[[Outcome], None],
 ) -> Job:
-    """Check a `generate` request as far as that takes no model."""
-    wanted = GenerationRequest.from_wire(request).to_wire()
+    """Making `wanted` has checked it. `request` may add a `timeout` and a `request_id`."""
+    asked = wanted.to_wire()
     fields: Fields = {"op": "generate", "session": session, "request_id": default_id}
     fields |= _optional_fields({key: request.get(key) for key in ("timeout", "request_id")})
-    size = len(msgpack.packb(wanted))
-    return Job(fields | wanted, (), (), size, claim, fields.get("timeout", math.inf), reply)
+    size = len(msgpack.packb(asked))
+    return Job(fields | asked, (), (), size, claim, fields.get("timeout", math.inf), reply)
 
 
 def read_embedding(

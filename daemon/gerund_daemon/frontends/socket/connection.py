@@ -10,6 +10,7 @@ import trio
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Decoder, Frame
+from gerund.wire.generation import GenerationRequest
 from gerund.wire.messages import PROTOCOL, check_protocol, failure, required
 from gerund_daemon.frontends.socket.calls import Call, Operation
 from gerund_daemon.models.gateway import Gateway
@@ -160,7 +161,12 @@ class Connection:
         reply = partial(self._reply, call_id)
         if op == "generate":
             job = read_generation(
-                frame.header, session=self._session, default_id=default_id, claim=claim, reply=reply
+                GenerationRequest.from_wire(frame.header),
+                frame.header,
+                session=self._session,
+                default_id=default_id,
+                claim=claim,
+                reply=reply,
             )
         elif op == "embed":
             job = read_embedding(

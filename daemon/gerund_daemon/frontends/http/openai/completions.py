@@ -89,10 +89,10 @@ class _Completion:
         with ExitStack() as stack:
             answers = []
             for index, call in enumerate(self._asked.calls):
-                fields = call.to_wire() | {"request_id": f"{self.id}-{index}" if index else self.id}
+                name = f"{self.id}-{index}" if index else self.id
                 claim = stack.enter_context(self._gateway.claim())
                 answers.append(
-                    stack.enter_context(self._gateway.generate(self._model, fields, claim))
+                    stack.enter_context(self._gateway.generate(self._model, call, claim, name))
                 )
             yield answers
 
