@@ -177,6 +177,7 @@ def user(content, **more):
         ({"prompt": []}, "prompt"),
         ({"prompt": "a\udc00"}, "prompt"),
         ({"prompt": ["a"] * 129}, "prompt"),
+        ({"prompt": ["a"] * 129, "n": -1}, "prompt"),
         ({"prompt": "a", "echo": True}, "echo"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
@@ -189,6 +190,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(daemon, fields, parameter):
     status, answer = daemon.request("POST", path, body | fields)
     error = answer["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", parameter)
+
+
+def test_biases_count_once_for_each_prompt(api):
+    biases = dict.fromkeys(map(str, range(8193)), 1)
+    with pytest.raises(openai.BadRequestError, match="8193 entries for each of 128 prompts"):
+        api.completions.create(model=MODEL, prompt=["a"] * 128, logit_bias=biases)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gerund.errors import Code, GerundError
 from gerund.wire.codec import Fields
-from gerund.wire.generation import MOST_ALTERNATIVES, MOST_CHOICES, GenerationRequest
+from gerund.wire.generation import MOST_ALTERNATIVES, MOST_CHOICES, MOST_TOKENS, GenerationRequest
 from gerund_daemon.frontends.http.openai.parameters import Parameters, shown
 from gerund_daemon.frontends.inference_protocol.requests import invalid
 
@@ -32,7 +32,7 @@ def read_completion(fields: Fields) -> Asked:
     if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
         prompts = [prompts]
     choices = given.take("n", int)
-    if len(prompts) > 1 and len(prompts) * (choices or 1) > MOST_CHOICES:
+    if len(prompts) > 1 and len(prompts) * max(choices or 1, 1) > MOST_CHOICES:
         message = (
             f"'prompt' has {len(prompts)} prompts, and a request {MOST_CHOICES} choices at most"
         )
@@ -72,6 +72,12 @@ def read_chat(fields: Fields) -> Asked:
 def _asked(given: Parameters, calls: list[Fields]) -> Asked:
     model = given.take("model", str, required=True)
     shared = {key: given.take(key) for key in _SAMPLING}
+    # Each prompt gets a copy, so a small request could grow to gigabytes.
+    if isinstance(biases := shared["logit_bias"], dict) and len(calls) * len(biases) > MOST_TOKENS:
+        raise invalid(
+            f"'logit_bias' has {len(biases)} entries for each of {len(calls)} prompts, "
+            f"and a request {MOST_TOKENS} in all at most"
+        )
     shared["ignore_stop_tokens"] = given.take("ignore_eos", bool)
     options = Parameters(given.take("stream_options", dict) or {}, "stream_options")
     stream_usage = bool(options.take("include_usage", bool))
