@@ -1,4 +1,4 @@
-"""Parsing a request's JSON without holding up the loop, however large it is."""
+"""Parsing and writing JSON without holding up the loop, however large it is."""
 
 import json
 from collections.abc import Callable
@@ -24,6 +24,20 @@ async def read_json(request: Request, interpret: Callable[[Fields], T]) -> T:
         if len(request.binary) <= LIGHT_BYTES or not _has_strings(fields):
             return interpret(fields)
     return await trio.to_thread.run_sync(lambda: interpret(_parse_politely(request.json)))
+
+
+async def write_json(make: Callable[[], object]) -> bytes:
+    """The JSON of what `make` returns. Both run in a thread, and cancelling stops the writing."""
+
+    def write() -> bytes:
+        text = bytearray()
+        # Only this way of encoding lets go of the interpreter lock.
+        for piece in json.JSONEncoder().iterencode(make()):
+            trio.from_thread.check_cancelled()
+            text += piece.encode()
+        return bytes(text)
+
+    return await trio.to_thread.run_sync(write)
 
 
 def _has_strings(fields: Fields) -> bool:

@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-import trio
-
 from gerund.errors import GerundError
 from gerund.wire.codec import Fields
 from gerund.wire.generation import Choice
-from gerund_daemon.frontends.http.json_bodies import read_json
+from gerund_daemon.frontends.http.json_bodies import read_json, write_json
 from gerund_daemon.frontends.http.messages import (
     EVENT_STREAM,
     JSON,
@@ -60,9 +58,8 @@ class _Completion:
             results = [(await answer.result())[0] for answer in answers]
         if self._asked.calls[0].logprobs is None:
             return json.dumps(self._body(results)).encode()
-        # Scores can take megabytes, and only this way of encoding lets go of the interpreter lock.
-        encode = json.JSONEncoder().iterencode
-        return await trio.to_thread.run_sync(lambda: "".join(encode(self._body(results))).encode())
+        # Scores can take megabytes.
+        return await write_json(lambda: self._body(results))
 
     async def events(self) -> Pieces:
         """Nothing leaves before the first token, so that a refusal still gets its status."""
