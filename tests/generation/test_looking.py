@@ -74,7 +74,7 @@ def test_hidden_states_are_watched_in_a_run_that_stays_shared(daemon, client):
         cache = client.inspect("grouped")["runtime"]["plan_cache"]
         return cache["hits"] + cache["misses"]
 
-    with client.subscribe("grouped", tensors=["x1"], every=3) as subscription:
+    with client.subscribe("grouped", tensors=["x1"], every=3, lossless=True) as subscription:
         before = runs()
         together(daemon, "grouped", [GREEDY | {"prompt": [n], "max_tokens": 10} for n in range(8)])
         # Ten runs, where taking turns would be eighty. A run may look its plan up twice.

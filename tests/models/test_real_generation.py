@@ -52,7 +52,10 @@ def test_greedy_tokens_and_hidden_states_are_onnx_runtimes(daemon, name, tmp_pat
     peer = Peer(with_output(model_path(name) / "model.onnx", tensor, tmp_path))
     steps = [outputs for _, outputs in Decoding(peer, np.array([prompt]), 64).steps(24)]
     options = {"max_tokens": 24, "temperature": 0, "ignore_stop_tokens": True}
-    with daemon.client() as client, client.subscribe(name, tensors=[tensor], data="tensor") as live:
+    with (
+        daemon.client() as client,
+        client.subscribe(name, tensors=[tensor], data="tensor", lossless=True) as live,
+    ):
         answer = client.generate(name, TEXT + "He", **options)
         records = records_until(live, len(prompt) + 23)
     assert answer.tokens == [outputs["logits"][0, -1].argmax() for outputs in steps]
@@ -74,7 +77,7 @@ def test_neither_seven_others_nor_a_subscriber_change_a_bit(daemon, name):
         assert client.inspect(name)["generation"]["takes_turns"] is None
         assert [client.generate(name, **request).choices for request in requests] == among_others
         # The weights of attention take a run for each sequence, with its whole prompt.
-        with client.subscribe(name, ops=["*.2/*Softmax"], data="tensor") as live:
+        with client.subscribe(name, ops=["*.2/*Softmax"], data="tensor", lossless=True) as live:
             watched = together(daemon, name, requests[2:4])
             weights = live.get(60).array
     assert [answer.choices for answer in watched] == among_others[2:4]
