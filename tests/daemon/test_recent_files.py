@@ -1,10 +1,15 @@
 """A large model that the daemon had lately is not uploaded again."""
 
 import numpy as np
+import trio
 
 from gerund import GraphBuilder
 from gerund.compiler import compile_model
+from gerund.errors import GerundError
 from gerund.format import write_gem
+from gerund.wire.models import ModelOptions
+from gerund_daemon.models import recent_files
+from tests.daemon import simulation
 from tests.daemon.support import fails
 
 ROWS = 3 << 20
@@ -52,3 +57,23 @@ def test_damage_to_either_copy_is_noticed(daemon, client, tmp_path):
     damage(path)
     with fails("invalid_model", "its checksum does not match"):
         load(client, path)
+
+
+async def test_loads_at_once_keep_to_max_models(autojump_clock, monkeypatch, tmp_path):
+    monkeypatch.setattr(recent_files, "SMALLEST_REUSED_BYTES", 0)
+    refusals = []
+
+    async def load_again(name):
+        try:
+            await manager.load_recent(name, 1, ModelOptions(), "7", trio.lowlevel.checkpoint)
+        except GerundError as error:
+            refusals.append(error.code)
+
+    async with simulation.Simulation(monkeypatch).daemon(tmp_path, "max_models = 2") as gateway:
+        manager = gateway.manager
+        await simulation.load(gateway, "m", 7)
+        async with trio.open_nursery() as nursery:
+            for name in "abc":
+                nursery.start_soon(load_again, name)
+        assert (len(manager.list()), refusals) == (2, ["resource_exhausted"] * 2)
+        assert len(list((tmp_path / "state" / "files").iterdir())) == 2

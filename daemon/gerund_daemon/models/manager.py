@@ -158,6 +158,13 @@ class ModelManager:
         record = self.store.record(name, size, options)
         if not await trio.to_thread.run_sync(self.store.reuse, record, checksum):
             return None
+        try:
+            # Other loads, or a stop, may have begun meanwhile.
+            self._check_load(name, size, options)
+        except GerundError:
+            with trio.CancelScope(shield=True):
+                await self._retire(None, record, patience=0)
+            raise
         async with self._candidate(record) as deployment:
             await found()
             try:
