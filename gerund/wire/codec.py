@@ -60,7 +60,9 @@ class Decoder:
         self._max_header_bytes = max_header_bytes
         self._max_nesting = max_nesting
         self._admit = admit
-        self._unparsed = b""
+        self._unparsed = bytearray()
+        # The bytes that a header under way will have, with its prefix.
+        self._awaited = 0
         self._unfinished: Frame | None = None
         self._to_skip = 0
         self.mid_frame = False
@@ -92,8 +94,12 @@ class Decoder:
         return self._split(data)
 
     def _split(self, data: bytes) -> list[Frame]:
+        # Joining a long header anew at each read would take quadratic time.
+        if len(self._unparsed) + len(data) < self._awaited:
+            self._unparsed += data
+            return []
         frames: list[Frame] = []
-        position = 0
+        position = self._awaited = 0
         if self.mid_frame:
             data, position = self._resume(data, frames)
         end = len(data)
@@ -107,6 +113,7 @@ class Decoder:
                 )
             start = position + _PREFIX_SIZE + header_size
             if start > end:
+                self._awaited = start - position
                 break
             frame = self._begin(data[position + _PREFIX_SIZE : start], payload_size)
             position = start + payload_size
@@ -120,7 +127,7 @@ class Decoder:
             else:
                 frame.payload = bytearray(data[start:position])
             frames.append(frame)
-        self._unparsed = data[position:]
+        self._unparsed = bytearray(data[position:])
         self.mid_frame = position != end or bool(self._to_skip) or self.gap is not None
         return frames
 
@@ -133,7 +140,7 @@ class Decoder:
             return data, count
         count = min(self._to_skip, len(data))
         self._to_skip -= count
-        return self._unparsed + data, count
+        return bytes(self._unparsed) + data, count
 
     def _begin(self, packed: bytes, payload_size: int) -> Frame:
         try:

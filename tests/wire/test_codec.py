@@ -1,5 +1,6 @@
 import socket
 import struct
+import tracemalloc
 
 import msgpack
 import pytest
@@ -36,6 +37,19 @@ def decode(decoder, stream, step):
 
 def test_the_layout_is_two_lengths_a_map_and_the_payload():
     assert bytes_of({"id": 1}, b"xyz") == b"\5\0\0\0\3\0\0\0\0\0\0\0\x81\xa2id\x01xyz"
+
+
+def test_a_long_header_is_not_copied_at_each_read():
+    header, decoder = {"prompt": "a" * (1 << 20)}, Decoder()
+    most = bytes_of(header)[:-1]
+    tracemalloc.start()
+    try:
+        decode(decoder, most, 4096)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * len(most)
+    assert [frame.header for frame in decoder.feed(b"a")] == [header]
 
 
 @seeded
