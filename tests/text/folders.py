@@ -77,7 +77,6 @@ def tokenizer_json(*, framed=False):
             "vocab": {token: i for i, token in enumerate(VOCABULARY)},
             "merges": [],
             "unk_token": "<unk>",
-            "byte_fallback": True,
         },
     }
 
