@@ -69,7 +69,10 @@ def release(tmp_path_factory):
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     for name in ("square", "history"):
         text = f'<ir_version: 9, opset_import: ["" : 18]> {name} {GRAPHS[name]}'
-        onnx.save(onnx.parser.parse_model(text), folder / f"{name}.onnx")
+        model = onnx.parser.parse_model(text)
+        # Records then have a module, which the release does not know of.
+        model.graph.node[0].name = "/block/Mul"
+        onnx.save(model, folder / f"{name}.onnx")
     path = f"{folder}:{folder}/daemon:{folder}/client"
     return folder, {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}
 
