@@ -16,7 +16,7 @@ SELECTIONS: Mapping[str, Mapping[str, Any]] = {
     "--op '*' --data tensor": {"ops": ["*"], "data": "tensor"},
 }
 # Long enough for the first steps and the saved budget to go, and for kernels to be compiled.
-WARM_UP_SECONDS = 4
+WARM_UP_SECONDS = 6
 TIMED_SECONDS = 3
 
 
