@@ -123,6 +123,21 @@ def test_float16_keeps_what_overflows_and_what_cancels(tmp_path):
     assert error_under_onnxruntime(tuned(tmp_path), model, ROWS) < 0.003
 
 
+def test_the_error_is_that_with_every_float16_value_rounded(tmp_path):
+    model = with_weights(
+        """
+        net (float[n, 32] x) => (float[n, 32] y) <float big = {1000}> {
+            lifted = Add(x, big)
+            y = Sub(lifted, big)
+        }
+        """
+    )
+    error = tune(tmp_path, model, "fp16", 0.5, ROWS, "--json").json["error"]
+    # Near 1000 float16 has steps of 0.5, whose errors have a deviation of 0.5 / sqrt(12).
+    assert error == pytest.approx(0.144, rel=0.15)
+    assert error == pytest.approx(error_under_onnxruntime(tuned(tmp_path), model, ROWS), rel=1e-3)
+
+
 def test_float16_leaves_masks_finite_and_subgraphs_their_types(tmp_path):
     model = with_weights(
         """
