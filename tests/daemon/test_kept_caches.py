@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from gerund.format.recording import Recording
 from tests.daemon.support import fails
+from tests.debug.gectl_process import Watching
 from tests.runtime.decoders import KEEP, SHARED, SIZE, decoder, first_inputs, step_inputs, words
 from tests.runtime.support import run_onnxruntime
 
@@ -96,3 +98,15 @@ def test_an_overflow_is_reported_with_the_past_that_replays_it(client, model):
     for present, past in KEEP.items():
         np.testing.assert_allclose(saved[past], wanted[present], rtol=1e-4, atol=1e-4)
     assert client.infer("decoder", saved).tripped == step.tripped
+
+
+def test_a_recorded_step_holds_its_past_and_so_replays_alone(daemon, client, model, tmp_path):
+    with Watching(daemon, "record", "decoder", "--out", tmp_path, "--count", 2) as recorder:
+        step = client.infer("decoder", first_inputs(model, [1, 2, 3]), keep=KEEP)
+        step = client.infer("decoder", step_inputs(model, [4], 3), keep=KEEP, kept=step.kept)
+        client.release("decoder", step.kept)
+        recorder.text()
+    recorded = Recording(tmp_path)[1]
+    for name, wanted in run_onnxruntime(model, dict(recorded.inputs)).items():
+        np.testing.assert_allclose(recorded.outputs[name], wanted, rtol=1e-4, atol=1e-4)
+    assert np.array_equal(recorded.outputs["logits"], step["logits"])
