@@ -18,6 +18,7 @@ from benchmarks.quantized import quantized, quantized_held_out
 from benchmarks.ranks import two_ranks
 from benchmarks.recurrent import audio, audio_held_out, recurrent, recurrent_held_out
 from benchmarks.round_trip import round_trips
+from benchmarks.safeguards import drift, verified_loads
 from benchmarks.sequences import decoding, new_shapes, speech
 from benchmarks.setting import Setting
 from benchmarks.shared_steps import shared_steps
@@ -58,6 +59,8 @@ PARTS = (
     hidden_values,
     tuning,
     planted_faults,
+    verified_loads,
+    drift,
 )
 
 
