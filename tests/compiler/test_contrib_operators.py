@@ -152,10 +152,10 @@ def test_integer_operators_become_those_with_kernels(model, inputs):
     assert_like_onnxruntime(model, inputs, "cpu")
 
 
-def test_bytes_are_pooled_as_floats():
+def test_bytes_are_pooled_as_a_quantised_layer():
     signed_image = steps(2, 4, 6, 6, dtype=np.int8) - 64
     model, inputs = call("MaxPool", signed_image, domain="", kernel_shape=[3, 3], pads=[1] * 4)
-    assert types(compile_model(model).graph) == ["Cast", "MaxPool", "Cast"]
+    assert types(compile_model(model).graph) == ["DequantizeLinear", "MaxPool", "QuantizeLinear"]
     np.testing.assert_array_equal(
         run(model, inputs, "cpu")["y"], run_onnxruntime(model, inputs)["y"]
     )

@@ -186,7 +186,8 @@ def test_truncated_empty_and_foreign_files_get_one_message(tmp_path):
         path.write_bytes(damaged)
         assert refusal(compile_model, path).endswith("is truncated or not an ONNX model")
     assert refusal(compile_model, tmp_path / "absent.onnx").startswith("not_found: cannot read")
-    assert "Is a directory" in refusal(compile_model, tmp_path)
+    # A folder stands for the model in it.
+    assert refusal(compile_model, tmp_path) == refusal(compile_model, path)
 
 
 def test_a_name_that_is_not_text_is_refused():

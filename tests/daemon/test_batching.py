@@ -63,7 +63,7 @@ def test_non_finite_outputs_can_be_made_an_error(client, gem):
 
 def job_at(arrived, timeout=np.inf):
     inputs = {"x": {"dtype": "float32", "shape": [1, 3]}}
-    return Job({"inputs": inputs}, (), (), 0, None, timeout, None, arrived=arrived)
+    return Job({"op": "infer", "inputs": inputs}, (), (), 0, None, timeout, None, arrived=arrived)
 
 
 def test_a_batch_waits_for_the_delay_or_until_it_is_full():

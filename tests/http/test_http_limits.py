@@ -95,7 +95,7 @@ def test_a_bad_request_is_told_why(daemon, body, headers, wanted, words):
 
 
 def test_unknown_routes_and_methods(daemon):
-    assert daemon.request("GET", "/v1/models")[0] == 404
+    assert daemon.request("GET", "/v3/models")[0] == 404
     assert daemon.request("GET", PATH)[0] == 405
     assert daemon.request("GET", "/v2/models/%ff%0a/ready")[0] == 404
     assert_serves_on(daemon)
