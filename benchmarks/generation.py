@@ -43,7 +43,7 @@ def generation(setting: Setting) -> Iterator[str]:
         stack.enter_context(daemon.client()).load(folder, name="model", threads=threads)
         makers["Gerund"] = (_over_http, daemon.port)
         engines = {name: stack.enter_context(Remote(*maker)) for name, maker in makers.items()}
-        watcher = stack.enter_context(Remote(Client, daemon.socket))
+        watcher = stack.enter_context(Remote(_Watcher, daemon.socket))
         # Each call gets a prompt of its own, so that no cache has it.
         seeds = itertools.count()
 
@@ -51,9 +51,8 @@ def generation(setting: Setting) -> Iterator[str]:
             return engines[name].call(_seconds, next(seeds), prompt, tokens, clients)
 
         def watched() -> float:
-            watcher.start(_watch, SHORT_PROMPT + TOKENS - 1)
-            # Meanwhile the subscription starts.
-            time.sleep(0.2)
+            watcher.call(_Watcher.subscribe)
+            watcher.start(_Watcher.read, SHORT_PROMPT + TOKENS - 1)
             seconds = timed("Gerund", SHORT_PROMPT, TOKENS)
             watcher.result()
             return seconds
@@ -90,11 +89,20 @@ def _seconds(generate: Generate, seed: int, length: int, tokens: int, clients: i
         return time.perf_counter() - started
 
 
-def _watch(client: Client, tokens: int) -> None:
-    with client.subscribe("model", tensors=[HIDDEN_STATE], data="tensor", lossless=True) as records:
-        while tokens > 0:
-            record = records.get(timeout=60)
-            tokens -= record.array.shape[1] if record.kind == "tensor" else 0
+class _Watcher:
+    def __init__(self, socket: Path) -> None:
+        self._client = Client(socket)
+
+    def subscribe(self) -> None:
+        selection = {"tensors": [HIDDEN_STATE], "data": "tensor", "lossless": True}
+        self._records = self._client.subscribe("model", **selection)
+
+    def read(self, tokens: int) -> None:
+        with self._records:
+            while tokens > 0:
+                record = self._records.get(timeout=15)
+                assert record, f"the records of {tokens} tokens never came"
+                tokens -= record.array.shape[1] if record.kind == "tensor" else 0
 
 
 def _over_http(port: int) -> Generate:
