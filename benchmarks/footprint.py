@@ -10,29 +10,18 @@ from pathlib import Path
 
 from benchmarks.models import model_path, sample_inputs
 from benchmarks.setting import Setting
-from gerund.compiler import compile_model
-from gerund.format import write_gem
 
 SHAPES = 2000
 IDLE_SECONDS = 5
 
 
 def start_up(setting: Setting) -> Iterator[str]:
-    gem = setting.daemon.folder / "minilm.gem"
-    write_gem(compile_model(model_path("minilm")), gem)
-    loads, lists = [], []
     gectl = [Path(sys.executable).with_name("gectl"), "list", "--socket", setting.daemon.socket]
-    with setting.daemon.client() as client:
-        for _ in range(setting.rounds + 1):
-            started = time.perf_counter()
-            client.load(gem, name="model", threads=setting.threads)
-            loaded = time.perf_counter()
-            subprocess.run(gectl, check=True, capture_output=True)
-            loads.append(loaded - started)
-            lists.append(time.perf_counter() - loaded)
-            client.unload("model")
-            time.sleep(1)
-    yield f"A later load of MiniLM's `.gem` is ready in {statistics.median(loads[1:]):.2f} s."
+    lists = []
+    for _ in range(setting.rounds):
+        started = time.perf_counter()
+        subprocess.run(gectl, check=True, capture_output=True)
+        lists.append(time.perf_counter() - started)
     yield f"`gectl list` answers in {statistics.median(lists):.2f} s."
 
 
