@@ -45,6 +45,7 @@ class Link:
         self.unsent_bytes = 0
         self._encode = Encoder().encode
         self._files: list[OpenFile] = []
+        self._gathered = bytearray()
 
     def send(
         self, header: Fields, buffers: Sequence[Buffer] = (), files: Sequence[OpenFile] = ()
@@ -53,6 +54,28 @@ class Link:
         size = sum(map(len, buffers))
         start = self._encode({**header, "files": len(files)} if files else header, size)
         pieces, size = [start, *buffers], len(start) + size
+        if self._gathered and files:
+            # Files travel with the first byte of a write.
+            self.send_gathered()
+        elif self._gathered:
+            pieces, size = [self._gathered, *pieces], len(self._gathered) + size
+            self._gathered = bytearray()
+        self._write(pieces, size, files)
+
+    def gather(self, header: Fields, buffers: Sequence[Buffer] = ()) -> None:
+        """As `send`, but a small frame waits for the next `send`, so that the peer wakes once."""
+        size = sum(map(len, buffers))
+        if len(self._gathered) + size >= _READ_SIZE:
+            self.send(header, buffers)
+        else:
+            self._gathered += b"".join([self._encode(header, size), *buffers])
+
+    def send_gathered(self) -> None:
+        if self._gathered:
+            gathered, self._gathered = self._gathered, bytearray()
+            self._write([gathered], len(gathered), ())
+
+    def _write(self, pieces: list[Buffer], size: int, files: Sequence[OpenFile]) -> None:
         if not (self.unsent or files) and size <= _READ_SIZE:
             try:
                 sent = self.socket.send(b"".join(pieces), _SEND_FLAGS)
@@ -112,6 +135,7 @@ class Link:
         self.unsent.clear()
         self.unsent_bytes = 0
         self._files.clear()
+        self._gathered.clear()
 
     def _attach_files(self, frame: Frame) -> None:
         count = frame.header["files"]

@@ -1,3 +1,4 @@
+import os
 import socket
 import struct
 import tracemalloc
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from gerund.errors import GerundError
 from gerund.wire.codec import Decoder, Encoder
-from gerund.wire.link import Link
+from gerund.wire.link import Link, OpenFile
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -98,6 +99,32 @@ def test_a_corrupted_frame_gives_only_typed_errors_in_bounded_memory(frame, chan
 def test_hostile_msgpack_is_a_protocol_error(header):
     with pytest.raises(GerundError, match="not valid msgpack"):
         Decoder().feed(struct.pack("<IQ", len(header), 0) + header)
+
+
+def test_gathered_frames_wait_for_the_next_and_keep_their_order():
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(False)
+    sender, receiver = map(Link, ends)
+    sender.gather({"n": 0}, [changing := bytearray(b"first")])
+    changing[:] = b"later"
+    assert receiver.receive() == []
+    sender.send({"n": 1}, files=[OpenFile(os.dup(ends[0].fileno()))])
+    for n in range(2, 100):
+        sender.gather({"n": n}, [bytes([n]) * 9001])
+    got = [frame for _ in range(3) for frame in receiver.receive()]
+    assert len(got) > 2, "a read's worth leaves by itself"
+    sender.send_gathered()
+    while len(got) < 100:
+        sender.flush()
+        got += receiver.receive()
+    assert [(f.header["n"], bytes(f.payload), len(f.files)) for f in got] == [
+        (0, b"first", 0),
+        (1, b"", 1),
+        *((n, bytes([n]) * 9001, 0) for n in range(2, 100)),
+    ]
+    sender.close()
+    receiver.close()
 
 
 def test_a_link_carries_more_than_the_socket_holds():
