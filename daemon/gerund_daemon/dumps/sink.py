@@ -12,8 +12,11 @@ class Sink(Protocol):
     def reader(self) -> Fields:
         """Who reads it, as fields for the log."""
 
-    async def send(self, item: Fields, buffers: Sequence[Buffer] = ()) -> None:
-        """Return once the daemon no longer holds the item. That may take any time."""
+    async def send(self, item: Fields, buffers: Sequence[Buffer] = (), more: bool = False) -> None:
+        """Return once the daemon no longer holds the item. That may take any time.
+
+        `more` promises another item at once, with which a small one may then leave.
+        """
 
     def cancel(self, error: GerundError) -> None:
         """Cancel the subscribing task, which may be stuck in `send`, and tell the reader why."""

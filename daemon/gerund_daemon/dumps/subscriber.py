@@ -16,6 +16,8 @@ from gerund_daemon.dumps.sink import Sink
 # What Python spends on a queued item and on each record in it, beyond their bytes.
 _ITEM_OVERHEAD = 600
 _RECORD_OVERHEAD = 50
+# Queued items leave together, up to about this many bytes, so that their reader wakes once.
+_BURST_BYTES = 64 << 10
 
 
 class Item(NamedTuple):
@@ -109,20 +111,25 @@ class Subscriber:
 
     async def send_until_ended(self) -> None:
         await self.sink.send({"subscribed": {"checksum": self.checksum}})
+        burst = 0
         while self._items or not self.ended:
             if not self._items:
                 await self._arrivals.park()
                 continue
             item = self._items.popleft()
-            await self.sink.send(item.fields, (item.payload,))
-            self.held -= item.size
+            burst += (size := item.size)
+            more = bool(self._items) and burst < _BURST_BYTES
+            await self.sink.send(item.fields, (item.payload,), more)
+            self.held -= size
             del item
             self._departures.unpark_all()
             if self.paused and self.held <= self._limit // 2:
                 self._close_gap()
                 self._pause(False)
-            # A send that fits the socket does not yield, and the queue may be long.
-            await trio.lowlevel.checkpoint()
+            if not more:
+                burst = 0
+                # A send that fits the socket does not yield, and the queue may be long.
+                await trio.lowlevel.checkpoint()
         if self._error:
             raise self._error
 

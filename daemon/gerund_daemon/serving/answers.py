@@ -42,6 +42,11 @@ class Answer:
         self._claim.settle(self._claim.size - _size_of(frame))
         return frame.header["item"], frame.payload
 
+    @property
+    def has_items(self) -> bool:
+        """Whether the next item has come already."""
+        return bool(self._items)
+
     async def result(self) -> tuple[Fields, Buffer]:
         """The result and its payload, or the job's error."""
         while self._outcome is None:

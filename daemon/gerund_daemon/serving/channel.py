@@ -44,13 +44,24 @@ class Channel:
         return len(self._link.unsent)
 
     def send(
-        self, header: Fields, buffers: Sequence[Buffer] = (), files: Sequence[OpenFile] = ()
+        self,
+        header: Fields,
+        buffers: Sequence[Buffer] = (),
+        files: Sequence[OpenFile] = (),
+        *,
+        more: bool = False,
     ) -> None:
-        """Frames to a lost peer are dropped; `receive` is what reports the loss."""
+        """Frames to a lost peer are dropped; `receive` is what reports the loss.
+
+        `more` promises another frame at once, with which a small one may then leave.
+        """
         if self.broken:
             return
         try:
-            self._link.send(header, buffers, files)
+            if more and not files:
+                self._link.gather(header, buffers)
+            else:
+                self._link.send(header, buffers, files)
         except OSError:
             self._break()
         if self._link.unsent or self._claim.size:

@@ -56,8 +56,11 @@ class Generations:
     def stepped(self, step: Fields) -> None:
         """What one step of the worker has made: items, and then the answers of jobs that ended."""
         self.usage = step.get("usage", self.usage)
-        for key, item in step.get("items", ()):
-            self._pass_item(self._sent[key], Frame({"item": item}))
+        for key, (*items, last) in step.get("items", ()):
+            job = self._sent[key]
+            for item in items:
+                self._pass_item(job, Frame({"item": item, "more": True}))
+            self._pass_item(job, Frame({"item": last}))
         for key, answer in step["answers"]:
             job = self._sent.pop(key)
             self._finish(job, error_of(answer) or (_timed(job, answer["result"]), b""))

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from gerund_daemon.worker.text.language import ModelLanguage
 
 _OBJECTS_PER_COLLECTION = 5000
+# Waking the daemon takes a core from the model, so what is sent within this time goes together.
+_GATHER_SECONDS = 0.005
 
 
 def serve(sock: socket.socket) -> None:
@@ -100,6 +102,7 @@ class _Worker:
     def __init__(self, link: Link, inbox: Inbox, request: Fields) -> None:
         options, limits = ModelOptions.from_wire(request["options"]), request["limits"]
         self._link, self._inbox = link, inbox
+        self._gather_until = 0.0
         self._model = model = _load(request)
         compiled = model.compiled
         if options.max_batch > 1:
@@ -139,8 +142,7 @@ class _Worker:
             if reclaimer.deadline <= (now := time.monotonic()):
                 reclaimer.review(now)
             if self._generator and next_step <= now:
-                self._generator.step()
-                self._report(self._generator.report())
+                self._step(self._generator)
 
     def _serve_next(self, frames: Iterator[Frame]) -> None:
         batch = [next(frames)]
@@ -185,12 +187,18 @@ class _Worker:
             self._generator.add(request)
         except Exception as error:
             log_or_exit(error)
-            self._report({"answers": [(request["job"], failure(None, as_gerund_error(error)))]})
+            answer = request["job"], failure(None, as_gerund_error(error))
+            self._link.send({"generated": {"answers": [answer]}})
 
-    def _report(self, report: Fields | None) -> None:
-        if report:
-            self._link.send({"generated": report})
+    def _step(self, generator: Generator) -> None:
+        generator.step()
+        send = self._link.send if generator.is_urgent else self._link.gather
+        if report := generator.report():
+            send({"generated": report})
+            self._gather_until = time.monotonic() + _GATHER_SECONDS
             self._send_records()
+            self._gather_until = 0.0
+            self._link.send_gathered()
 
     def _send_records(self) -> None:
         try:
@@ -199,7 +207,8 @@ class _Worker:
             log_or_exit(error)
 
     def _emit(self, event: Fields, buffers: Sequence[Buffer] = ()) -> None:
-        self._link.send({"event": event}, buffers)
+        send = self._link.gather if time.monotonic() < self._gather_until else self._link.send
+        send({"event": event}, buffers)
 
     def _answer(self, question: Fields) -> None:
         try:

@@ -32,9 +32,9 @@ class Call:
     def reader(self) -> Fields:
         return {"uid": self.peer.uid, "pid": self.peer.pid}
 
-    async def send(self, item: Fields, buffers: Sequence[Buffer] = ()) -> None:
-        """Stream an item, and wait until the socket has taken all of it."""
-        self._channel.send({"id": self.fields["id"], "item": item}, buffers)
+    async def send(self, item: Fields, buffers: Sequence[Buffer] = (), more: bool = False) -> None:
+        """Stream an item, and wait until the socket has taken all of it, unless `more` follow."""
+        self._channel.send({"id": self.fields["id"], "item": item}, buffers, more=more)
         await self._channel.flushed()
 
     async def next_chunk(self, io_timeout: float) -> Buffer:

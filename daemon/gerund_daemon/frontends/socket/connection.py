@@ -196,7 +196,8 @@ class Connection:
     def _send_item(self, call_id: int, frame: Frame) -> None:
         if self._channel.unsent_frames:
             self._manager.budget.check(len(frame.payload) + 1)
-        self._channel.send({"id": call_id, "item": frame.header["item"]}, (frame.payload,))
+        header = {"id": call_id, "item": frame.header["item"]}
+        self._channel.send(header, (frame.payload,), more="more" in frame.header)
 
     def _reply(self, call_id: int, outcome: Outcome) -> None:
         del self._open[call_id]

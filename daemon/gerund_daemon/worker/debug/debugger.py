@@ -22,7 +22,6 @@ from gerund.wire.exchanges import Exchange
 from gerund.wire.models import ModelOptions
 from gerund.wire.watches import Watch
 from gerund_daemon.worker.debug.decoder_runs import DecoderRuns
-from gerund_daemon.worker.debug.dump_steps import Step
 from gerund_daemon.worker.debug.recorders import Recorders
 from gerund_daemon.worker.debug.replays import Replays
 from gerund_daemon.worker.debug.subscribers import Subscribers
@@ -47,7 +46,7 @@ class Debugger:
         self._tripwires = Tripwires(self._triage, emit)
         self._subscribers = Subscribers(watchlist, self._tripwires.emit)
         self._recorders, self._replays = Recorders(emit), Replays(model, emit)
-        self._unsent: list[Step] = []
+        self._deferred: list[Callable[[], None]] = []
 
     def run(
         self,
@@ -87,7 +86,7 @@ class Debugger:
         if not incident or len(request_ids) == 1:
             if step:
                 self._subscribers.count(step)
-                self._unsent.append(step)
+                self._deferred.append(step.finish)
                 self._tripwires.note_run(inputs, seed, variables, request_ids)
             if result and not failure:
                 self._recorders.note(inputs, variables, result, request_ids)
@@ -100,16 +99,16 @@ class Debugger:
     def decoder_runs(self, decoder: Decoder) -> DecoderRuns:
         rows = TokenRows(self._watchlist)
         return DecoderRuns(
-            decoder, self._watchlist, rows, self._subscribers, self._triage, self._unsent
+            decoder, self._watchlist, rows, self._subscribers, self._triage, self._deferred
         )
 
     def after_replies(self) -> None:
         """The run's replies are on their way, so work done here delays only later requests."""
-        steps = self._unsent.copy()
-        self._unsent.clear()
+        deferred = self._deferred.copy()
+        self._deferred.clear()
         try:
-            for step in steps:
-                step.finish()
+            for work in deferred:
+                work()
         finally:
             self._tripwires.forget_runs()
 

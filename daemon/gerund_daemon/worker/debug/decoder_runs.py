@@ -1,6 +1,6 @@
 """Where dumps and the overflow guard meet generation. Each request's part of a run is a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gerund.graph import Array
@@ -13,7 +13,6 @@ from gerund.runtime.kv_caches import KvCaches
 from gerund.runtime.model import new_seed
 from gerund.runtime.probe import Probe, RunFault
 from gerund.wire.records import Span
-from gerund_daemon.worker.debug.dump_steps import Step
 from gerund_daemon.worker.debug.subscribers import Subscribers
 from gerund_daemon.worker.debug.triage import Triage, Verdict
 
@@ -24,8 +23,9 @@ class DecoderRuns(NamedTuple):
     rows: TokenRows
     subscribers: Subscribers
     triage: Triage
-    # The steps whose records go out after the replies.
-    unsent: list[Step]
+    # What makes records after the replies. A step leaves the interpreter out of the processor's
+    # caches, so several steps' records cost little more than one's.
+    deferred: list[Callable[[], None]]
 
     @property
     def shows_every_token(self) -> bool:
@@ -72,9 +72,9 @@ class DecoderRun:
     def accept(self) -> None:
         for step in self._steps:
             self._runs.subscribers.count(step)
-        if self._split and self.is_shared:
-            self._split.hand_out()
-        self._runs.unsent.extend(self._steps)
+        if self._steps and self._split and self.is_shared:
+            self._runs.deferred.append(self._split.hand_out)
+        self._runs.deferred.extend(step.finish for step in self._steps)
 
     def judge(self) -> Sequence[Verdict]:
         """Accept a run that was not shared, and report what went wrong in it."""

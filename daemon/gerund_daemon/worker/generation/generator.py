@@ -1,7 +1,7 @@
 """Takes `generate` requests, and makes their tokens a step at a time."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 from gerund.errors import Code, GerundError
 from gerund.graph import Array
@@ -43,16 +43,21 @@ class Generator:
         self._runs = debugger.decoder_runs(self._decoder)
         self._stepper = Stepper(self._decoder, self._runs)
         self._requests: dict[int, Request] = {}
-        self._items: list[tuple[int, Fields]] = []
+        self._items = defaultdict[int, list[Fields]](list)
         self._answers: list[tuple[int, Fields]] = []
         self._tokens = Counter[str]()
-        self._report_by = 0.0
+        self._report_by, self._has_first_token = 0.0, False
         self._held_bytes = 0
 
     @property
     def next_step(self) -> float:
         """When `step` has work again, on the clock of `time.monotonic`."""
         return 0.0 if self._requests or self._answers else self._pool.next_expiry
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the next report has a first token or an answer."""
+        return self._has_first_token or bool(self._answers)
 
     def add(self, fields: Fields) -> None:
         """Raises `GerundError` for a request that this model cannot serve."""
@@ -76,11 +81,13 @@ class Generator:
 
     def report(self) -> Fields | None:
         now = time.monotonic()
-        if self._requests and not self._answers and now < self._report_by:
+        if self._requests and not self.is_urgent and now < self._report_by:
             return None
         self._report_by = now + _SECONDS_BETWEEN_REPORTS
-        report = {"items": self._items, "answers": self._answers, "tokens": dict(self._tokens)}
-        self._items, self._answers = [], []
+        items, tokens = list(self._items.items()), dict(self._tokens)
+        report = {"items": items, "answers": self._answers, "tokens": tokens}
+        self._answers, self._has_first_token = [], False
+        self._items.clear()
         self._tokens.clear()
         return report | {"usage": self._usage(), "plan_cache": self._model.plan_cache()}
 
@@ -128,14 +135,14 @@ class Generator:
         sequence.extend(logits)
         self._tokens["generated"] += 1
         if not request.first_token:
-            request.first_token = self._report_by = time.monotonic()
+            request.first_token, self._has_first_token = time.monotonic(), True
             # The other choices start only now, so that they find the prompt in a cache.
             others = reversed(range(1, request.wanted.n))
             self._schedule.waiting.extendleft(
                 TokenSequence(request, index, self._language) for index in others
             )
         if request.wanted.stream and (item := sequence.next_item()):
-            self._items.append((request.key, item))
+            self._items[request.key].append(item)
         if sequence.finish_reason:
             self._schedule.finish(sequence)
             if len(request.choices) == request.wanted.n:

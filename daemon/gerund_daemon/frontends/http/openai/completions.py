@@ -26,6 +26,9 @@ from gerund_daemon.frontends.http.openai.requests import Asked
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.serving.answers import Answer
 
+# Events that are ready together leave in one write, up to about this many bytes.
+_BURST_BYTES = 16 << 10
+
 
 async def complete(
     gateway: Gateway,
@@ -67,10 +70,14 @@ class _Completion:
         try:
             with self._started() as answers:
                 for prompt, answer in enumerate(answers):
+                    burst = b""
                     async for item, _ in answer:
-                        if chunks := self._writer.chunks(self._choice(prompt, item)):
+                        for chunk in self._writer.chunks(self._choice(prompt, item)):
+                            burst += self._chunk([chunk])
+                        if burst and (not answer.has_items or len(burst) >= _BURST_BYTES):
                             begun = True
-                            yield b"".join([self._chunk([chunk]) for chunk in chunks])
+                            yield burst
+                            burst = b""
                     results.append((await answer.result())[0])
         except GerundError as error:
             if not begun:
