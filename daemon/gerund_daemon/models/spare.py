@@ -21,17 +21,20 @@ class WorkerSupply:
         # With the stack that kills and reaps it.
         self._spare: tuple[Launched, AsyncExitStack] | None = None
         self._taken = trio.Event()
+        # Held while a spare's process is made, so that a load does not make a second beside it.
+        self._launching = trio.Lock()
 
     @asynccontextmanager
     async def worker(self, name: str, device: str) -> AsyncIterator[Launched]:
         """A worker for the model `name`. Leaving kills and reaps it."""
         async with AsyncExitStack() as stack:
             worker = None
-            if self._spare and not is_mpi_group(device):
-                worker, cleanup = self._spare
-                stack.push_async_exit(cleanup.pop_all())
-                self._spare = None
-                self._taken.set()
+            async with self._launching:
+                if self._spare and not is_mpi_group(device):
+                    worker, cleanup = self._spare
+                    stack.push_async_exit(cleanup.pop_all())
+                    self._spare = None
+                    self._taken.set()
             if worker is None or worker.process.poll() is not None:
                 worker = await stack.enter_async_context(launched(device, self._state_dir))
             worker.output.model = name
@@ -43,8 +46,9 @@ class WorkerSupply:
             # A load that cannot start a worker either will say why.
             with suppress(GerundError):
                 async with AsyncExitStack() as cleanup:
-                    worker = await cleanup.enter_async_context(launched("cpu", self._state_dir))
-                    self._spare = worker, cleanup
+                    async with self._launching:
+                        worker = await cleanup.enter_async_context(launched("cpu", self._state_dir))
+                        self._spare = worker, cleanup
                     try:
                         await self._taken.wait()
                     finally:
