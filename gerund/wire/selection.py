@@ -1,5 +1,6 @@
 """What a subscriber asks for."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -63,6 +64,10 @@ class Selection:
     queue_bytes: int | None = None
     # A module stands for all the operators in it, and in the modules inside it.
     modules: Sequence[str] = ()
+    # The most steps a second, after a burst of a few.
+    rate: float | None = None
+    # A request whose id starts with this is exempt from `rate`, and from the budget of time.
+    exempt: str | None = None
 
     def __post_init__(self) -> None:
         for name in PATTERN_FIELDS:
@@ -84,12 +89,20 @@ class Selection:
                     f"steps must be a string such as '0|5|10-20', not {self.steps!r:.60}"
                 )
             Steps(self.steps)
+        rate = self.rate
+        if rate is not None and not (type(rate) in (int, float) and 0 < rate < math.inf):
+            raise _invalid(f"rate must be a number above 0, not {rate!r:.60}")
+        if self.exempt is not None and not (isinstance(self.exempt, str) and self.exempt):
+            raise _invalid(f"exempt must be the start of a request's id, not {self.exempt!r:.60}")
         if self.overflow and self.profile:
             raise _invalid("overflow and profile need a subscription each")
 
     @property
     def has_patterns(self) -> bool:
         return bool(self.ops or self.types or self.tensors or self.modules)
+
+    def exempts(self, request_ids: Sequence[str]) -> bool:
+        return self.exempt is not None and any(i.startswith(self.exempt) for i in request_ids)
 
     def to_wire(self) -> dict[str, Any]:
         return asdict(self)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gerund_client import AsyncClient, GerundError
+from gerund_daemon.worker.debug.pace import Pace
 from tests.daemon.harness import wait_until
 from tests.debug.networks import (
     every_value,
@@ -132,6 +133,9 @@ def test_scratch_memory_is_a_buffer(client, serve):
         ({"steps": "5-2"}, "invalid_argument", "rising ranges"),
         ({"mode": "both"}, "invalid_argument", "input, output, all"),
         ({"every": 0}, "invalid_argument", "every"),
+        ({"rate": 0}, "invalid_argument", "rate must be a number above 0"),
+        ({"rate": "fast"}, "invalid_argument", "rate must be a number above 0"),
+        ({"exempt": ""}, "invalid_argument", "start of a request's id"),
         ({"ops": [1]}, "invalid_argument", "list of strings"),
     ],
 )
@@ -139,6 +143,27 @@ def test_a_bad_selection_is_refused(client, net, selection, code, words):
     with pytest.raises(GerundError, match=words) as caught:
         client.subscribe(net, **selection)
     assert caught.value.code == code
+
+
+def test_a_rate_allows_a_burst_and_then_only_exempt_requests(client, net):
+    ids = ["mine-a", *(f"other-{number}" for number in range(12)), "mine-b"]
+    with client.subscribe(net, tensors=["y"], rate=1e-12, exempt="mine-") as stream:
+        for request_id in ids:
+            client.infer(net, image(), request_id=request_id)
+        seen = [record for _ in range(10) for record in read_step(stream)]
+    assert [(r.step, *r.request_ids) for r in seen] == [(n, ids[n]) for n in [*range(9), 13]]
+
+
+def test_subscribers_of_one_rate_get_the_same_steps_once_their_bursts_are_spent():
+    def steps(start):
+        pace = Pace(2, start)
+        for now in np.arange(start, 10, 0.125):
+            if pace.allows_step(now):
+                pace.pay_for_step()
+                yield now
+
+    for start in (0.125, 1.375):
+        assert [now for now in steps(start) if now >= 7] == [7, 7.5, 8, 8.5, 9, 9.5]
 
 
 def test_subscribers_are_limited_and_leave_no_trace(client, net):

@@ -27,10 +27,12 @@ class DecoderRuns(NamedTuple):
     # caches, so several steps' records cost little more than one's.
     deferred: list[Callable[[], None]]
 
-    @property
-    def shows_every_token(self) -> bool:
-        """Whether somebody would miss the records of a prompt's cached part."""
-        return any(s.lossless or s.data == "tensor" for s in self.subscribers.selections())
+    def shows_every_token(self, request_id: str) -> bool:
+        """Whether somebody would miss the records of the cached part of this request's prompt."""
+        return any(
+            s.exempts([request_id]) or (s.rate is None and (s.lossless or s.data == "tensor"))
+            for s in self.subscribers.selections()
+        )
 
     def begin(self, spans: Sequence[Span], *, share: bool = True) -> "DecoderRun":
         return DecoderRun(self, spans, share and not self.decoder.obstacle)

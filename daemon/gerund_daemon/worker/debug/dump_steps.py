@@ -11,6 +11,7 @@ from gerund.wire.codec import Buffer, Fields
 from gerund.wire.records import Record, Span, pack_record
 from gerund.wire.selection import Selection
 from gerund_daemon.worker.debug.budget import Budget, cost
+from gerund_daemon.worker.debug.pace import Pace
 from gerund_daemon.worker.debug.triage import Emit, Verdict
 
 # Records go out in events of about this size, so that the first need not wait for the last.
@@ -31,6 +32,8 @@ class Attendance(NamedTuple):
     budget: Budget | None
     # Whether it gets this one's tensors. Otherwise they are counted as lost.
     captured: bool
+    # None if the step does not count toward a rate.
+    pace: Pace | None
 
 
 class Step:
@@ -73,6 +76,9 @@ class Step:
 
     def stop_clock(self) -> None:
         self._has_run = True
+        for attendance in self._due.values():
+            if attendance.pace:
+                attendance.pace.pay_for_step()
         if self.recorder:
             self._seconds = time.monotonic() - self.recorder.started
 
@@ -130,7 +136,7 @@ class Step:
                     self._lost.update(keys)
 
     def _add_overflow(self, verdict: Verdict) -> None:
-        for key, (selection, _, _, paused, _, _) in self._due.items():
+        for key, (selection, _, _, paused, *_) in self._due.items():
             filtered = selection.overflow and selection.has_patterns
             if selection.profile or (filtered and not self._watchlist.covers(key, verdict.op_name)):
                 continue

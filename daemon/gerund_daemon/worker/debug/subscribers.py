@@ -12,6 +12,7 @@ from gerund.wire.records import Span
 from gerund.wire.selection import Selection, Steps
 from gerund_daemon.worker.debug.budget import Budget, earnings
 from gerund_daemon.worker.debug.dump_steps import Attendance, Step
+from gerund_daemon.worker.debug.pace import Pace
 from gerund_daemon.worker.debug.triage import Emit
 
 
@@ -23,12 +24,15 @@ class _Subscriber:
     # Its queue is full: its records are counted, and not made.
     paused: bool
     budget: Budget | None
+    pace: Pace | None
 
-    def attendance(self, ahead: int = 0) -> Attendance:
-        step = self.step + ahead
+    def attendance(self, request_ids: Sequence[str], now: float, ahead: int = 0) -> Attendance:
+        step, is_exempt = self.step + ahead, self.selection.exempts(request_ids)
+        budget, pace = (None, None) if is_exempt else (self.budget, self.pace)
         due = step % self.selection.every == 0 and (not self.steps or step in self.steps)
-        captured = not self.paused and (self.budget is None or self.budget.allows_step(ahead))
-        return Attendance(self.selection, step, due, self.paused, self.budget, captured)
+        due = due and (pace is None or pace.allows_step(now, ahead))
+        captured = not self.paused and (budget is None or budget.allows_step(ahead))
+        return Attendance(self.selection, step, due, self.paused, budget, captured, pace)
 
 
 class Subscribers:
@@ -60,8 +64,7 @@ class Subscribers:
     def next_step(self, inputs: Mapping[str, Array], request_ids: Sequence[str]) -> Step | None:
         if not self._get_ready(inputs):
             return None
-        attendance = {key: s.attendance() for key, s in self._subscribers.items()}
-        return Step(self._watchlist, attendance, request_ids, self._emit)
+        return Step(self._watchlist, self._attendance(request_ids), request_ids, self._emit)
 
     def steps_of(
         self, spans: Sequence[Span], inputs: Mapping[str, Array] | None = None
@@ -69,7 +72,7 @@ class Subscribers:
         """The next steps, if anybody subscribes. A shared run has no `inputs` of its own."""
         steps = []
         for ahead, span in enumerate(spans if self._get_ready(inputs or {}) else ()):
-            attendance = {key: s.attendance(ahead) for key, s in self._subscribers.items()}
+            attendance = self._attendance([span.request_id], ahead)
             steps.append(Step(self._watchlist, attendance, [span.request_id], self._emit, span))
         return steps
 
@@ -77,6 +80,10 @@ class Subscribers:
         """Of those that watch tensors."""
         selections = (subscriber.selection for subscriber in self._subscribers.values())
         return [s for s in selections if not (s.overflow or s.profile)]
+
+    def _attendance(self, request_ids: Sequence[str], ahead: int = 0) -> dict[str, Attendance]:
+        subscribers = self._subscribers.items()
+        return {key: s.attendance(request_ids, self._began, ahead) for key, s in subscribers}
 
     def _get_ready(self, inputs: Mapping[str, Array]) -> bool:
         """For a run on these inputs. False if nobody subscribes."""
@@ -114,6 +121,7 @@ class Subscribers:
         steps = None if selection.steps is None else Steps(selection.steps)
         is_budgeted = fields.get("budgeted") and not (selection.lossless or selection.overflow)
         budget = Budget() if is_budgeted else None
+        pace = Pace(selection.rate, time.monotonic()) if selection.rate else None
         self._subscribers[key] = _Subscriber(
-            selection, steps, fields["step"], fields["paused"], budget
+            selection, steps, fields["step"], fields["paused"], budget, pace
         )

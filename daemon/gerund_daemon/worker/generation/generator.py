@@ -123,9 +123,10 @@ class Generator:
                 self._fail(sequence.request, _explained(error, sequence))
 
     def _start_waiting(self) -> None:
-        while self._schedule.waiting and (
-            sequence := self._schedule.start_next(reuse=not self._runs.shows_every_token)
-        ):
+        while self._schedule.waiting:
+            is_watched = self._runs.shows_every_token(self._schedule.waiting[0].request.id)
+            if not (sequence := self._schedule.start_next(reuse=not is_watched)):
+                return
             if not (request := sequence.request).started:
                 request.started, request.cached_tokens = time.monotonic(), sequence.cache.length
                 self._tokens.update(prompt=len(request.prompt), cached=request.cached_tokens)
