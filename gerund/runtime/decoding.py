@@ -236,6 +236,10 @@ def cache_bytes_per_token(model: LoadedModel) -> int:
     return sum(math.prod(t.shape(1)) * t.dtype.itemsize for t in _find_caches(model))
 
 
+def has_pasts(model: LoadedModel) -> bool:
+    return any(_CACHE_PREFIX.match(spec.name) for spec in model.inputs)
+
+
 def _find_caches(model: LoadedModel) -> list[_CacheTensor]:
     """Pairs names such as `past_key_values.0.key` and `present.0.key`."""
 

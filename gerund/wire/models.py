@@ -106,6 +106,8 @@ class ModelInfo:
     verified: Fields | None = None
     # What the worker multiplies in, which is "fp32" where it cannot do as `options` ask.
     precision: str | None = None
+    # The time from arrival to answer, summed over the requests that succeeded.
+    request_seconds: float = 0.0
 
     @classmethod
     def from_wire(cls, given: Fields) -> Self:

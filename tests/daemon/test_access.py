@@ -37,7 +37,7 @@ def connected_as(daemon, uid, groups=()):
     "op",
     [
         *("load", "load_stored", "load_verified", "unload"),
-        *("subscribe", "overflows", "overflow_report", "record"),
+        *("subscribe", "overflows", "overflow_report", "record", "outline", "spell"),
         *("watch", "watches", "remove_watch"),
     ],
 )

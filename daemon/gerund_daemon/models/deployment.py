@@ -94,6 +94,7 @@ class Deployment:
             requests=counters.outcomes.total(),
             failures=counters.failed.count,
             overflows=counters.overflows,
+            request_seconds=counters.succeeded.seconds,
             **self._signature,
         )
 

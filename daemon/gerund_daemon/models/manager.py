@@ -109,6 +109,10 @@ class ModelManager:
 
         return await self._through_swaps(name, describe)
 
+    async def ask(self, name: str, op: str, fields: Fields) -> Fields:
+        """A question for the model's worker."""
+        return await self._through_swaps(name, lambda deployment: deployment.ask(op, fields))
+
     async def ready_info(self, name: str) -> ModelInfo:
         """Waits for a model that is starting, since only its worker knows its inputs."""
 

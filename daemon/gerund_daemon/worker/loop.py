@@ -231,6 +231,9 @@ class _Worker:
         if op == "release":
             self._inference.release(fields["session"], fields.get("kept"))
             return {}
+        if op == "spell":
+            language = self._language or BareTokens()
+            return {"texts": [language.token_bytes(token) for token in fields["tokens"]]}
         if op != "describe":
             return self._debugger.control(op, fields)
         described = {"runtime": self._model.describe(), "kept_bytes": self._inference.kept_bytes}

@@ -63,6 +63,11 @@ class Watchlist:
         self._watchers: dict[Hashable, Watcher] = {}
         self._groups: dict[tuple[Hashable, ...], Group] = {}
 
+    @property
+    def own_scope(self) -> Scope:
+        """That of the model, even if its fallback served the last request."""
+        return self._own[0]
+
     def turn_to(self, inputs: Mapping[str, Array]) -> None:
         """Look from now on at the graph that runs this request: the model's or its fallback's."""
         serving = self.model.serving(inputs)

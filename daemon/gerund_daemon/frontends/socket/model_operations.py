@@ -16,6 +16,7 @@ from gerund_daemon.models.store import ModelRecord
 from gerund_daemon.models.verification import Verification
 
 _CHUNK_BYTES = 4 << 20
+_MOST_SPELLED = 4096
 
 
 def model_operations(manager: ModelManager) -> dict[str, Operation]:
@@ -26,6 +27,8 @@ def model_operations(manager: ModelManager) -> dict[str, Operation]:
         "unload": Operation(partial(_unload, manager), admin=True),
         "list": Operation(partial(_list, manager), admin=False),
         "inspect": Operation(partial(_inspect, manager), admin=False),
+        "outline": Operation(partial(_outline, manager), admin=True),
+        "spell": Operation(partial(_spell, manager), admin=True),
         "release": Operation(partial(_release, manager), admin=False),
     }
 
@@ -103,6 +106,18 @@ async def _inspect(manager: ModelManager, call: Call) -> Fields:
             raise GerundError(Code.INVALID_ARGUMENT, f"the shape of {name!r} must list its sizes")
     plan = bool(optional(call.fields, "plan", bool))
     return await manager.inspect(required(call.fields, "model", str), plan=plan, shapes=shapes)
+
+
+async def _outline(manager: ModelManager, call: Call) -> Fields:
+    return await manager.ask(required(call.fields, "model", str), "outline", {})
+
+
+async def _spell(manager: ModelManager, call: Call) -> Fields:
+    tokens = optional_list(call.fields, "tokens", int) or []
+    if len(tokens) > _MOST_SPELLED or not all(0 <= token < 2**32 for token in tokens):
+        message = f"tokens must list at most {_MOST_SPELLED} ids from 0 to {2**32 - 1}"
+        raise GerundError(Code.INVALID_ARGUMENT, message)
+    return await manager.ask(required(call.fields, "model", str), "spell", {"tokens": tokens})
 
 
 async def _release(manager: ModelManager, call: Call) -> Fields:

@@ -11,6 +11,7 @@ from gerund.graph import Array
 from gerund.graph.dtypes import STRING
 from gerund.runtime.api import Allocate, RunResult
 from gerund.runtime.debug.diagnosis import Incident
+from gerund.runtime.debug.outlining import outline_of
 from gerund.runtime.debug.token_rows import TokenRows
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.runtime.decoding import Decoder
@@ -116,6 +117,8 @@ class Debugger:
         if op == "cleared":
             self._triage.start_afresh()
             return {}
+        if op == "outline":
+            return {"outline": outline_of(self._watchlist).pack()}
         if op in ("record", "unrecord"):
             return self._recorders.control(op, fields)
         if op in ("replay", "sketch", "locate", "measure"):
