@@ -32,6 +32,7 @@ from gerund.drivers.cpu.kernels.quantized.results import (
     result_arguments,
 )
 from gerund.drivers.cpu.kernels.quantized.tiling import Tiling, plan_tiles
+from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT32
@@ -54,7 +55,7 @@ class DirectArguments(Arguments):
     # Of one group.
     channels: Integer
     filters: Integer
-    steps: Memory
+    words: Memory
     places: Memory
     panels: Memory
     bias: Memory
@@ -82,12 +83,12 @@ class MultiplyWindows:
             start = group * a.filters + strip * _STRIP
             for column in k.range(0, columns, width):
                 number = group * a.filters.ceil_div(width) + (strip * _STRIP + column) // width
-                first_step, plain, steps = (
-                    a.panels.of(INT32)[3 * number + i].to(np.int64) for i in range(3)
+                first_word, first_step, plain, steps = (
+                    a.panels.of(INT32)[4 * number + i].to(np.int64) for i in range(4)
                 )
-                places = a.places.of(INT32) + 2 * first_step if self.dot.may_saturate else None
+                places = a.places.of(INT32) + first_step if self.dot.may_saturate else None
                 bias = a.bias.of(INT32) + number * width
-                panel = Panel(a.steps.of(INT32) + first_step * width, plain, steps, places, bias)
+                panel = Panel(a.words.of(INT32) + first_word, plain, steps, places, bias)
                 multiply(
                     k, self.dot, (tallest, 2, 1), count, rows, panel, Rows(sums + column, _STRIP)
                 )
@@ -112,13 +113,13 @@ class Direct:
         @cache
         def arranged() -> tuple[Array, ...]:
             weights = filters.centred()
-            *parts, corrections = _schedule(weights, filters.groups, dot, width)
+            *parts, corrections = _schedule(weights, filters.groups, dot, context.machine)
             bias = corrections.astype(INT32).reshape(filters.groups, -1)
             own = filters.bias(zero, weights.sum(1, INT32))
             bias[:, : filters.count] += own.reshape(filters.groups, -1)
             return *parts, bias
 
-        self._steps, self._places, self._panels, self._bias = (
+        self._words, self._places, self._panels, self._bias = (
             filters.pack(context, ("panels", dot, width, i), lambda: arranged()[i])  # noqa: B023
             for i in range(4)
         )
@@ -141,7 +142,7 @@ class Direct:
             tiling=tiling,
             channels=filters.channels,
             filters=filters.count,
-            steps=Ref.packed(self._steps),
+            words=Ref.packed(self._words),
             places=Ref.packed(self._places),
             panels=Ref.packed(self._panels),
             bias=Ref.packed(self._bias),
@@ -152,12 +153,12 @@ class Direct:
         return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
-def _schedule(weights: Array, groups: int, dot: Dot, width: int) -> Schedule:
+def _schedule(weights: Array, groups: int, dot: Dot, machine: Machine) -> Schedule:
     """With each group's filters filled up to whole panels."""
     grouped = weights.reshape(groups, -1, weights.shape[1])
-    if missing := -grouped.shape[1] % width:
+    if missing := -grouped.shape[1] % filters_per_panel(machine):
         grouped = np.pad(grouped, ((0, 0), (0, missing), (0, 0)))
-    return schedule(grouped.reshape(-1, weights.shape[1]), dot, width)
+    return schedule(grouped.reshape(-1, weights.shape[1]), dot, machine)
 
 
 def _choose_dot(filters: Filters, context: Context) -> Dot:
@@ -168,8 +169,8 @@ def _choose_dot(filters: Filters, context: Context) -> Dot:
     def suits_bytes() -> Array:
         if not filters.fit_int8:
             return np.array([False])
-        sample = _schedule(filters.centred(slice(_SAMPLED_FILTERS)), 1, dot, width)
-        least = len(sample.panels) * (sample.places[:, 0].max() // 4 + 1)
-        return np.array([len(sample.steps) <= _MOST_REWRITTEN * least])
+        sample = _schedule(filters.centred(slice(_SAMPLED_FILTERS)), 1, dot, context.machine)
+        least = len(sample.panels) * (sample.places.max() // 4 + 1)
+        return np.array([len(sample.places) <= _MOST_REWRITTEN * least])
 
     return dot if filters.pack(context, ("suits", dot, width), suits_bytes)[0] else WORD_DOT

@@ -5,9 +5,10 @@ the panel's filters.
 
 x86 without VNNI multiplies bytes fastest with `pmaddubsw`, which adds two products in int16 and
 can saturate if the two weights add up to more than 128 in size. Weights are known at load, so such
-a step is rewritten. Since `x * w == (255 - x) * -w + 255 * w`, it can invert one byte of the pair
-and negate its weights, which then offset their neighbours. Where that would make another filter
-saturate, the step is taken twice, with one weight of each pair at a time.
+a step is rewritten. Since `x * w == (255 - x) * -w + 255 * w`, a lane can invert one byte of the
+pair and negate its weight, which then offsets its neighbour. A vector of masks says which lanes
+do. The filters in one lane share it, and where one needs what would make another saturate, the
+step is taken twice, with one weight of each pair at a time.
 """
 
 from collections.abc import Sequence
@@ -32,67 +33,72 @@ def filters_per_panel(machine: Machine) -> int:
 
 
 class Schedule(NamedTuple):
-    # int32 [step, filter], for one panel after another.
-    steps: Array
-    # int32 [step, 2]: the offset in a row of the bytes that a step takes, and those it inverts.
+    # int32, for one panel after another: its plain steps, and then the others, each with its masks.
+    words: Array
+    # int32 [step]: the offset in a row of the bytes that a step takes.
     places: Array
-    # int32 [panel, 3]: its first step, how many are plain, and how many there are.
+    # int32 [panel, 4]: its first word, its first step, how many are plain, and how many there are.
     panels: Array
     # To be added to each filter's sum.
     corrections: Array
 
 
-def schedule(weights: Array, dot: Dot, width: int) -> Schedule:
+def schedule(weights: Array, dot: Dot, machine: Machine) -> Schedule:
     """Lays out int16 [filter, depth], whose filters fill whole panels."""
-    filters, depth = weights.shape
+    (filters, depth), width, lanes = weights.shape, filters_per_panel(machine), machine.lanes
     padded = np.zeros((filters, depth + -depth % (dot.step * UNROLL)), dot.right)
     padded[:, :depth] = weights
     panels, count = filters // width, padded.shape[1] // dot.step
     steps = padded.view(INT32).reshape(panels, width, count).swapaxes(1, 2).reshape(-1, width)
     steps = np.ascontiguousarray(steps)
-    numbers, masks = np.arange(len(steps)), np.zeros(len(steps), INT32)
+    numbers, masks = np.arange(len(steps)), np.zeros((len(steps), lanes), INT32)
     corrections = np.zeros((panels, width), np.int64)
     if dot.may_saturate:
-        pairs = padded.view(np.int16)
-        # The low byte plus the high one.
-        risky = np.abs((pairs << 8 >> 8) + (pairs >> 8)).reshape(panels, width, -1).max(1) > 128
-        steps, numbers, masks = _rewrite(steps, risky.reshape(-1, 2), corrections)
-        order = np.lexsort((numbers, masks != 0, numbers // count))
-        steps, numbers, masks = steps[order], numbers[order], masks[order]
+        steps, numbers, masks = _rewrite(steps, lanes, corrections)
+    inverts = masks.any(1)
+    order = np.lexsort((numbers, inverts, numbers // count))
     totals = np.bincount(numbers // count)
-    plain = np.bincount(numbers // count, masks == 0).astype(np.int64) & -UNROLL
-    places = np.stack([numbers % count * 4, masks], 1).astype(INT32)
-    table = np.stack([totals.cumsum() - totals, plain, totals], 1).astype(INT32)
-    return Schedule(steps, places, table, corrections.ravel())
+    plain = np.bincount(numbers // count, ~inverts).astype(np.int64) & -UNROLL
+    firsts, sizes = totals.cumsum() - totals, totals * width + (totals - plain) * lanes
+    vectors = np.hstack([steps, masks])[order].reshape(len(steps), -1, lanes)
+    is_kept = np.ones(vectors.shape[:2], bool)
+    is_kept[:, -1] = np.arange(len(steps)) >= np.repeat(firsts + plain, totals)
+    table = np.stack([sizes.cumsum() - sizes, firsts, plain, totals], 1).astype(INT32)
+    places = (numbers[order] % count * 4).astype(INT32)
+    words = vectors.reshape(-1, lanes).compress(is_kept.ravel(), 0).ravel()
+    return Schedule(words, places, table, corrections.ravel())
 
 
-def _rewrite(steps: Array, risky: Array, corrections: Array) -> tuple[Array, Array, Array]:
-    """Steps that cannot saturate, which of `steps` each stands for, and the bytes it inverts.
+def _rewrite(steps: Array, lanes: int, corrections: Array) -> tuple[Array, Array, Array]:
+    """Steps that cannot saturate, which of `steps` each stands for, and each one's masks.
 
-    `risky` is [step, pair]. `corrections` is [panel, filter], and is added to.
+    `corrections` is [panel, filter], and is added to.
     """
-    (chosen,) = np.nonzero(risky[:, 0] | risky[:, 1])
-    pairs = steps[chosen].view(np.int8).reshape(len(chosen), steps.shape[1], 2, 2)
-    first, second = pairs[..., 0].astype(np.int16), pairs[..., 1].astype(np.int16)
+    width, pairs = steps.shape[1], steps.view(np.int16)
+    # The low byte plus the high one.
+    (chosen,) = np.nonzero(np.abs((pairs << 8 >> 8) + (pairs >> 8)).max(1) > 128)
+    # [step, vector, lane and pair]
+    pairs = pairs[chosen].reshape(len(chosen), width // lanes, 2 * lanes)
+    first, second = pairs << 8 >> 8, pairs >> 8
+    risky = (np.abs(first + second) > 128).any(1)
     stuck = ((np.abs(first - second) > 128) | (second == -128)).any(1)
-    splits = (risky[chosen] & stuck).any(1)
-    inverts = risky[chosen] & ~splits[:, None]
+    splits = (risky & stuck).any(1)
+    inverts = risky & ~splits[:, None]
     negated = second * inverts[:, None]
-    panels = chosen // (len(steps) // len(corrections))
-    np.add.at(corrections, panels, 255 * (negated[..., 0] + negated[..., 1]).astype(np.int64))
-    pairs[..., 1] = second - 2 * negated
-    rest = pairs[splits]
-    rest[..., 0] = pairs[splits, ..., 1] = 0
-    steps[chosen] = pairs.view(np.int16)[..., 0].view(INT32)[..., 0]
-    masks = np.zeros(len(steps) + len(rest), np.uint32)
-    masks[chosen] = inverts @ np.array([0xFF << 8, 0xFF << 24], np.uint32)
-    extra = rest.view(np.int16)[..., 0].view(INT32)[..., 0]
+    shifts = (negated[..., ::2] + negated[..., 1::2]).reshape(-1, width).astype(np.int64)
+    panels, starts = np.unique(chosen // (len(steps) // len(corrections)), return_index=True)
+    corrections[panels] += 255 * np.add.reduceat(shifts, starts)
+    rest = (second[splits] << 8).view(INT32).reshape(-1, width)
+    second[splits] = 0
+    steps[chosen] = (first & 0xFF | (second - 2 * negated) << 8).view(INT32).reshape(-1, width)
+    masks = np.zeros((len(steps) + len(rest), lanes), INT32)
+    masks[chosen] = (inverts * np.uint16(0xFF << 8)).view(INT32)
     numbers = np.concatenate([np.arange(len(steps)), chosen[splits]])
-    return np.concatenate([steps, extra]), numbers, masks.view(INT32)
+    return np.concatenate([steps, rest]), numbers, masks
 
 
 class Panel(NamedTuple):
-    steps: Pointer
+    words: Pointer
     plain: Val
     length: Val
     # Only for a `Dot` that may saturate. Otherwise the steps are in order, and all plain.
@@ -113,7 +119,8 @@ def multiply(
     """Store the products of `count` rows, in register tiles of the given heights down to 1."""
     width = filters_per_panel(k.machine)
     # The tiles share the fetching of the weights that come next.
-    ahead = k.variable((panel.steps + panel.length * width).address)
+    rewritten = panel.words + panel.plain * width
+    ahead = k.variable((rewritten + (panel.length - panel.plain) * (width + k.lanes)).address)
     pace = k.index(UNROLL * width * INT32.itemsize).ceil_div((count // heights[0]).at_least(1))
     left_over = k.variable(count)
     source, target = k.variable(rows.start.address), k.variable(sums.start.address)
@@ -127,23 +134,27 @@ def multiply(
         first = [panel.bias.load(i, k.lanes) if panel.bias else k.zeros(0, INT32) for i in columns]
         totals = [list(map(k.variable, first)) for _ in starts]
 
-        def step(number: Val, inverts: bool) -> None:
-            offset = panel.places[2 * number] if panel.places else 4 * number
-            right = [panel.steps.load(number * width + column, k.lanes) for column in columns]
+        def step(number: Val, words: Pointer, inverts: bool) -> None:
+            offset = panel.places[number] if panel.places else 4 * number
+            right = [words.load(column, k.lanes) for column in columns]
             for start, row in zip(starts, totals, strict=True):
                 left = (start + offset).view(INT32)[0].splat(k.lanes)
-                if inverts and panel.places:
-                    left = pinned(left) ^ panel.places[2 * number + 1]
+                if inverts:
+                    left ^= words.load(width, k.lanes)
                 for total, vector in zip(row, right, strict=True):
                     total.value = dot.emit(k, left, vector, total.value)
 
-        for number in k.range(0, panel.plain, UNROLL):
+        def fetch() -> None:
             Pointer.at(ahead.value, np.uint8).prefetch(0, locality=2)
             ahead.value += pace
+
+        for number in k.range(0, panel.plain, UNROLL):
+            fetch()
             for copy in range(UNROLL):
-                step(number + copy, False)
+                step(number + copy, panel.words + (number + copy) * width, False)
         for number in k.range(panel.plain, panel.length) if panel.places else ():
-            step(number, True)
+            fetch()
+            step(number, rewritten + (number - panel.plain) * (width + k.lanes), True)
         for row in totals:
             for column, total in zip(columns, row, strict=True):
                 Pointer.at(target.value, INT32).store(column, total.value)
