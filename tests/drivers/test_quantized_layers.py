@@ -68,6 +68,8 @@ def kernel_name(node):
         ((2, 43, 9, 12), (43, 1, 3, 3), f"group=43, {PADDED}"),
         ((1, 32, 11, 23), (32, 1, 3, 3), f"group=32, strides=[2,2], {PADDED}"),
         ((1, 40, 7, 9), (40, 1, 5, 5), "group=40, pads=[2,2,2,2], dilations=[1,2]"),
+        ((2, 13, 5, 3), (13, 1, 2, 3), "group=13, strides=[1,3], pads=[3,0,1,4]"),
+        ((3, 70, 45), (70, 1, 4), "group=70, dilations=[3], pads=[5,2]"),
         ((2, 32, 13, 15), (64, 32, 3, 3), PADDED),
         ((1, 32, 18, 34), (64, 32, 3, 3), "pads=[0,2,1,0]"),
     ],
@@ -85,12 +87,20 @@ def test_other_widths(weights, group, lanes):
         check(*rounded_layer(call, x, trained_weights(weights)), lanes)
 
 
+@pytest.mark.parametrize("channels", [3, 43])
+def test_depthwise_sums_as_floats(channels):
+    x, weights = random_bytes((1, channels, 5, 7), "uint8"), trained_weights((channels, 1, 3, 3))
+    check(*layer(conv(f"group={channels}, {PADDED}"), x, weights))
+
+
 @pytest.mark.parametrize("spread", [12, 24, 32, 300])
 def test_no_sum_saturates(spread):
     weights = trained_weights((48, 256, 1, 1), spread)
     # Pairs that can be offset, that cannot, and that hold the one weight with no negative.
     weights[:3, :8, 0, 0] = [[127, 127, 127, 2] * 2, [0, 0, 0, 0, 127, -127, 0, 0], [0] * 8]
     weights[20, 8:12, 0, 0] = [-1, -128, -128, -128]
+    # Filters that share a lane, of which only the first may have its pair offset.
+    weights[32:48:8, 12:14, 0, 0] = [[127, 127], [127, -127]]
     x = random_bytes((1, 256, 3, 4), "uint8")
     x[..., 0] = 255
     node = check(*layer(conv(), x, weights))

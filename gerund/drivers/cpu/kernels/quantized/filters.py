@@ -68,6 +68,11 @@ class Filters:
         """float32 [2, filter]: a result is its sum times the first row, plus the second."""
         return self.pack(context, "scaling", lambda: self._scaling()[1])
 
+    def pack_padding(self, context: Context) -> Array:
+        """A pixel outside the image."""
+        source, channels = self.form.source, self.groups * self.channels
+        return self.pack(context, "padding", lambda: np.full(channels, source.zero, source.dtype))
+
     def bias(self, zero: int, weight_sums: Array) -> Array:
         """What to add to sums of products with inputs that still hold this zero point."""
         return np.asarray(self._scaling()[0] - zero * weight_sums.astype(np.int64)).astype(INT32)

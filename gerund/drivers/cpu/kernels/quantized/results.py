@@ -62,15 +62,13 @@ def result_arguments(
     )
 
 
-def channel_runs(
-    k: TileCode, start: int | Val, stop: Val, widest: int = 4
-) -> Iterator[tuple[list[Val], int]]:
+def channel_runs(k: TileCode, start: int | Val, stop: Val) -> Iterator[tuple[list[Val], int]]:
     """Covers channels with ever fewer vectors at a time, and then scalars: starts and lanes.
 
     AVX2 has no masked loads or stores of bytes.
     """
     done = k.index(start)
-    for vectors, lanes in (*((n, k.lanes) for n in (4, 2, 1) if n <= widest), (1, 1)):
+    for vectors, lanes in ((4, k.lanes), (2, k.lanes), (1, k.lanes), (1, 1)):
         end = ((stop - start) & -(vectors * lanes)) + start
         for channel in k.range(done, end, vectors * lanes):
             yield [channel + i * lanes for i in range(vectors)], lanes
@@ -89,19 +87,27 @@ class Results:
             with self._k.when(self._a.has_residual == int(adds)):
                 yield adds
 
-    def writer(self, run: Sequence[Val], lanes: int, adds: bool = False) -> Writer:
-        """For neighbouring vectors of channels, as many as a power of two."""
-        a, scaling = self._a, self._a.scaling.of(FLOAT32)
-        pairs = [(scaling.load(i, lanes), scaling.load(a.channels + i, lanes)) for i in run]
+    def writer(
+        self, run: Sequence[Val], lanes: int, adds: bool = False, order: Sequence[int] = ()
+    ) -> Writer:
+        """For neighbouring vectors of channels, as many as a power of two.
+
+        `order` has the channel in each lane of the sums, if they are mixed. It rules out `adds`.
+        """
+        a, scaling, places = self._a, self._a.scaling.of(FLOAT32), np.argsort(order).tolist()
+        gains, offsets = (
+            _moved([scaling.load(start + i, lanes) for i in run], order)
+            for start in (0, a.channels)
+        )
 
         def write(sums: Sequence[Val], pixel: Val) -> None:
             at = pixel * a.channels + run[0]
-            steps = [fma(total, *pair) for total, pair in zip(sums, pairs, strict=True)]
+            steps = list(map(fma, sums, gains, offsets))
             if adds:
                 steps = [self._with_residual(x, at + i * lanes) for i, x in enumerate(steps)]
             if self._rounds:
-                a.output.of(np.uint8).store(at, self._rounded(steps))
-            for i, x in () if self._rounds else enumerate(steps):
+                a.output.of(np.uint8).store(at, _moved([self._rounded(steps)], places)[0])
+            for i, x in () if self._rounds else enumerate(_moved(steps, places)):
                 a.output.of(FLOAT32).store(at + i * lanes, x)
 
         return write
@@ -125,9 +131,7 @@ class Results:
         if steps[0].lanes == _AVX2_LANES and len(steps) > 1 and self._k.machine.has("avx2"):
             return self._packed(steps)
         steps = [(_clipped(x, a.low, a.high) + _ROUNDER).view(INT32) for x in steps]
-        while len(steps) > 1:
-            steps = list(map(concat, steps[::2], steps[1::2]))
-        return steps[0].to(np.uint8) + a.zero.to(np.uint8)
+        return _joined(steps).to(np.uint8) + a.zero.to(np.uint8)
 
     def _packed(self, steps: Sequence[Val]) -> Val:
         """In half the instructions: counted from the lower bound, saturation does the clipping."""
@@ -139,9 +143,24 @@ class Results:
             for pair in zip(whole[::2], whole[1::2], strict=True)
         ]
         packed = k.call("llvm.x86.avx2.packuswb", np.uint8, 32, words[0], words[-1])
+        packed += low.to(np.uint8) + a.zero.to(np.uint8)
         # Each half of a register was packed apart.
-        ordered = shuffle(packed.view(INT32), (0, 4, 1, 5, 2, 6, 3, 7)[: 2 * len(steps)])
-        return ordered.view(np.uint8) + (low.to(np.uint8) + a.zero.to(np.uint8))
+        fours = (0, 4, 1, 5, 2, 6, 3, 7)[: 2 * len(steps)]
+        return shuffle(packed, (4 * four + i for four in fours for i in range(4)))
+
+
+def _joined(vectors: Sequence[Val]) -> Val:
+    while len(vectors) > 1:
+        vectors = list(map(concat, vectors[::2], vectors[1::2]))
+    return vectors[0]
+
+
+def _moved(vectors: list[Val], order: Sequence[int]) -> list[Val]:
+    """The same vectors, with the lanes of them all in this order if there is one."""
+    if not order:
+        return vectors
+    whole, lanes = _joined(vectors), vectors[0].lanes
+    return [shuffle(whole, order[i : i + lanes]) for i in range(0, len(order), lanes)]
 
 
 def _clipped(x: Val, low: Val, high: Val) -> Val:

@@ -175,9 +175,7 @@ class Winograd:
         self._bias = filters.pack(
             context, "bias", lambda: filters.bias(source.zero, filters.centred().sum(1, INT32))
         )
-        self._padding = filters.pack(
-            context, "padding", lambda: np.full(filters.channels, source.zero, source.dtype)
-        )
+        self._padding = filters.pack_padding(context)
         self._results = result_arguments(filters.pack_scaling(context), form.result, form.residual)
         self._function = context.compile(MultiplyPatches(source.dtype, form.result is not None))
 
