@@ -23,6 +23,11 @@ def wait_until(condition, patience=PATIENCE):
     return value
 
 
+def importing_from(folder):
+    """The environment in which Python looks in the folder first."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 class Daemon:
     """`with Daemon() as daemon:` starts gerundd, and afterwards stops it and removes its files."""
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import closing, contextmanager
 
 from gerund_daemon.system.backlog import Backlog
-from tests.daemon.harness import PATIENCE, Daemon, wait_until
+from tests.daemon.harness import PATIENCE, Daemon, importing_from, wait_until
 from tests.daemon.support import fails, info_of, x_of
 
 JSON = "log.format = 'json'"
@@ -66,7 +66,7 @@ def test_a_reader_that_never_reads_holds_up_neither_a_crash_nor_the_exit(gem):
 
 
 def test_what_a_worker_prints_is_logged_to_its_last_byte(gem, tmp_path):
-    with Daemon(config=JSON, env={"PYTHONPATH": str(tmp_path)}) as daemon:
+    with Daemon(config=JSON, env=importing_from(tmp_path)) as daemon:
         (tmp_path / "sitecustomize.py").write_text(
             "import os\n"
             "os.write(1, b'a' * 200_000 + b'\\n')\n"

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from gerund_client import AsyncClient
-from tests.daemon.harness import PATIENCE, Daemon, wait_until
+from tests.daemon.harness import PATIENCE, Daemon, importing_from, wait_until
 from tests.daemon.support import Raw, fails, info_of, limited, paused, process_state, x_of
 
 CONFIG = "[limits]"
@@ -149,7 +149,7 @@ def test_a_worker_in_a_long_run_is_not_taken_for_stopped(daemon, client, gem):
 
 
 def test_a_worker_that_cannot_start_is_retried_until_it_can(gem, tmp_path):
-    with Daemon(env={"PYTHONPATH": str(tmp_path)}) as daemon, daemon.client() as client:
+    with Daemon(env=importing_from(tmp_path)) as daemon, daemon.client() as client:
         worker = client.load(gem("double"), device="emulator").worker_pid
         (broken := tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
         os.kill(worker, signal.SIGKILL)
