@@ -1,7 +1,10 @@
+import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.cuda.availability import why_no_gpu
 
@@ -9,6 +12,25 @@ from tests.cuda.availability import why_no_gpu
 os.environ.setdefault("GERUND_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernels"))
 # ONNX Runtime would report usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# A background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Its draws still vary with the modules that a process has imported, since it takes constants from
+# them. A test that needs the same cases in every run uses `random.Random`.
+settings.register_profile(
+    "untimed",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("untimed")
+
+
+def pytest_collection_finish():
+    # A full collection over every test's cases would stall a client past a daemon's time-outs.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -120,8 +120,6 @@ def test_ctrl_c_is_quiet(daemon):
     with subprocess.Popen(
         [*GECTL, "bench", "affine", "-c", "2", "-d", "600"],
         stderr=subprocess.PIPE,
-        # A background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as bench:
         wait_until(lambda: gectl("list", "--json").json[0]["requests"] > before + 10)
         bench.send_signal(signal.SIGINT)

@@ -1,12 +1,11 @@
 """Optimised graphs against the emulator running the same graph as it was written."""
 
 import os
-from itertools import product
+from itertools import count, islice, product
+from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, reject, settings
-from hypothesis import strategies as st
 
 from gerund.errors import GerundError
 from gerund.graph import GraphBuilder
@@ -41,13 +40,9 @@ def assert_optimising_changes_nothing(s, device):
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.__name__)
-@settings(
-    max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
-)
-@given(seed=st.integers(0, 2**32))
-def test_optimising_changes_no_answer(pattern, seed):
-    s = sketch(pattern, seed) or reject()
-    for device in ("emulator", "cpu"):
+def test_optimising_changes_no_answer(pattern):
+    valid = filter(None, (sketch(pattern, seed) for seed in count()))
+    for s, device in product(islice(valid, EXAMPLES), ("emulator", "cpu")):
         assert_optimising_changes_nothing(s, device)
 
 
@@ -65,10 +60,9 @@ def test_each_near_miss_alone():
     assert len(tried) > 60
 
 
-@settings(max_examples=10 * EXAMPLES, derandomize=True, deadline=None, database=None)
-@given(st.randoms(use_true_random=True))
-def test_variables_behave_as_in_a_python_program(random):
-    b = GraphBuilder()
+@pytest.mark.parametrize("seed", range(10 * EXAMPLES))
+def test_variables_behave_as_in_a_python_program(seed):
+    b, random = GraphBuilder(), Random(seed)
     state = {name: np.float32([[1, 2], [3, n]]) for n, name in enumerate("uv")}
     variables = {name: b.variable(name, initial) for name, initial in state.items()}
     # Each value, with its array or the name of the variable that it is.

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import structlog
 import trio
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 from gerund.errors import GerundError
 from tests.daemon.simulation import RUN_SECONDS, Simulation, load, rows_of
@@ -139,8 +141,11 @@ class Machine:
         assert len(list((self.manager.store.root / "files").iterdir())) == len(self.stored)
 
 
+# trio runs ready tasks in a random order, which pytest-trio seeds only under Hypothesis.
+@settings(phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@given(_=st.none())
 async def test_no_sequence_loses_a_request_or_leaves_anything(
-    autojump_clock, monkeypatch, tmp_path
+    autojump_clock, monkeypatch, tmp_path, _
 ):
     simulation, seen = Simulation(monkeypatch), Counter()
     with structlog.testing.capture_logs() as logged:

@@ -1,59 +1,56 @@
-"""Random loads, swaps, unloads, crashes and requests, against a dict that says what should be."""
+"""Seeded loads, swaps, unloads, crashes and requests, against a dict that says what should be."""
 
 import os
 import signal
-
-from hypothesis import HealthCheck, Phase, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from random import Random
 
 from tests.daemon.harness import wait_until
 from tests.daemon.support import fails, info_of, x_of
 
 FUNCTIONS = {"double": lambda x: x + x, "square": lambda x: x * x}
-names = st.sampled_from(["a", "b"])
+NAMES = ("a", "b")
 
 
-class Models(RuleBasedStateMachine):
-    """Carries on from the last example's state, because starting workers is the slow part."""
+class Models:
+    """Each rule acts on a model's name, and says what it did."""
 
-    def __init__(self, daemon, client, gem, loaded, stored, seen):
-        super().__init__()
-        self.daemon, self.client, self.gem = daemon, client, gem
-        self.loaded, self.stored, self.seen = loaded, stored, seen
+    def __init__(self, daemon, client, gem, random):
+        self.daemon, self.client, self.gem, self.random = daemon, client, gem, random
+        self.loaded, self.stored = set(), {}
 
-    @rule(name=names, graph=st.sampled_from(sorted(FUNCTIONS)))
-    def load(self, name, graph):
-        self.seen.add("swap" if name in self.loaded else "load")
-        self.client.load(self.gem(graph), name=name, device="emulator")
+    def load(self, name):
+        done = "swap" if name in self.loaded else "load"
+        self.stored[name] = self.random.choice(sorted(FUNCTIONS))
+        self.client.load(self.gem(self.stored[name]), name=name, device="emulator")
         self.loaded.add(name)
-        self.stored[name] = graph
+        return done
 
-    @rule(name=names, keep_stored=st.booleans())
-    def unload(self, name, keep_stored):
+    def unload(self, name):
         if name not in self.stored:
             with fails("not_found"):
                 self.client.unload(name)
-            return
-        self.seen.add("unload")
+            return "nothing"
+        keep_stored = self.random.random() < 0.5
         self.client.unload(name, keep_stored=keep_stored)
         self.loaded.discard(name)
         if not keep_stored:
             del self.stored[name]
+        return "shelve" if keep_stored else "unload"
 
-    @rule(name=names)
     def revive(self, name):
         if name in self.loaded:
             worker = info_of(self.client, name).worker_pid
             os.kill(worker, signal.SIGKILL)
             wait_until(lambda: info_of(self.client, name).worker_pid != worker)
-        elif name in self.stored:
-            self.client.load_stored(name)
-            self.loaded.add(name)
+            return "crash"
+        if name not in self.stored:
+            return "nothing"
+        self.client.load_stored(name)
+        self.loaded.add(name)
+        return "load stored"
 
-    @invariant()
-    def each_name_answers_as_its_latest_model(self):
-        for name in ("a", "b"):
+    def check(self):
+        for name in NAMES:
             if name in self.loaded:
                 assert self.client.infer(name, x_of(5))["y"] == [FUNCTIONS[self.stored[name]](5)]
             else:
@@ -61,24 +58,15 @@ class Models(RuleBasedStateMachine):
                     self.client.infer(name, x_of(5))
         states = {name: "ready" if name in self.loaded else "stored" for name in self.stored}
         assert {info.name: info.state for info in self.client.list()} == states
-
-    @invariant()
-    def no_file_is_left_over(self):
         files = self.daemon.state_dir / "files"
         wait_until(lambda: len(list(files.iterdir())) == len(self.stored))
 
 
 def test_any_order_of_loads_swaps_unloads_and_requests(daemon, client, gem):
-    loaded, stored, seen = set(), {}, set()
-    run_state_machine_as_test(
-        seed(3)(lambda: Models(daemon, client, gem, loaded, stored, seen)),
-        settings=settings(
-            max_examples=3,
-            stateful_step_count=7,
-            deadline=None,
-            database=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
-    )
-    assert seen == {"load", "swap", "unload"}
+    random, seen = Random(10), set()
+    models = Models(daemon, client, gem, random)
+    for _ in range(16):
+        rule = random.choice([models.load, models.unload, models.revive])
+        seen.add(rule(random.choice(NAMES)))
+        models.check()
+    assert seen == {"load", "swap", "unload", "shelve", "crash", "load stored", "nothing"}

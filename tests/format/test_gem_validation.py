@@ -2,11 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from gerund.errors import GerundError
 from gerund.format import read_gem
@@ -15,7 +14,7 @@ from tests.compiler.support import floats, refusal, run
 from tests.format.sample import seal, split
 
 CONTENT = Path(__file__).with_name("version-1.gem").read_bytes()
-SEEDED = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+SEEDS = range(200)
 
 
 @pytest.fixture(scope="module")
@@ -74,13 +73,14 @@ def test_stored_types_are_not_trusted(path):
     assert "MatMul: float32[batch, 2] = MatMul" in text
 
 
-@SEEDED
-@given(st.integers(0, len(CONTENT) - 1), st.integers(1, 255))
-def test_any_changed_byte_is_noticed(path, position, flipped):
-    content = bytearray(CONTENT)
-    content[position] ^= flipped
-    with pytest.raises(GerundError):
-        read_gem(store(path, content))
+def test_any_changed_byte_is_noticed(path):
+    random = Random(0)
+    # All of the fixed fields at the start, and a sample of the rest.
+    for position in (*range(64), *random.sample(range(len(CONTENT)), len(SEEDS))):
+        content = bytearray(CONTENT)
+        content[position] ^= random.randint(1, 255)
+        with pytest.raises(GerundError):
+            read_gem(store(path, content))
 
 
 def read_and_run(path):
@@ -89,14 +89,11 @@ def read_and_run(path):
         run(read_gem(path), {"x": floats([1, 2]), "flip": np.array(True)})
 
 
-@SEEDED
-@given(st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 255)), min_size=1, max_size=3))
-def test_changed_header_bytes_give_typed_errors(path, changes):
-    header, weights = split(CONTENT)
+def with_changed_bytes(header, random):
     raw = bytearray(header.SerializeToString())
-    for position, byte in changes:
-        raw[position % len(raw)] = byte
-    read_and_run(store(path, seal(bytes(raw), weights)))
+    for _ in range(random.randint(1, 3)):
+        raw[random.randrange(len(raw))] = random.randrange(256)
+    return bytes(raw)
 
 
 def fields(message):
@@ -108,10 +105,7 @@ def fields(message):
                 yield from fields(inner)
 
 
-@SEEDED
-@given(st.randoms(use_true_random=True))
-def test_changed_header_fields_give_typed_errors(path, random):
-    header, weights = split(CONTENT)
+def with_changed_fields(header, random):
     words = ["", "x", "Loop", "Scan", "Add", "Assign", "Variable", "Conv", "Cast", "captures", "to"]
     for message, field in random.sample(list(fields(header)), random.randint(1, 2)):
         value = getattr(message, field.name)
@@ -126,4 +120,11 @@ def test_changed_header_fields_give_typed_errors(path, random):
                 value[random.randrange(len(value))] = new
             else:
                 setattr(message, field.name, new)
-    read_and_run(store(path, seal(header.SerializeToString(), weights)))
+    return header.SerializeToString()
+
+
+@pytest.mark.parametrize("changed", [with_changed_bytes, with_changed_fields])
+def test_a_changed_header_gives_typed_errors(path, changed):
+    for seed in SEEDS:
+        header, weights = split(CONTENT)
+        read_and_run(store(path, seal(changed(header, Random(seed)), weights)))

@@ -5,14 +5,12 @@ import tracemalloc
 
 import msgpack
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gerund.errors import GerundError
 from gerund.wire.codec import Decoder, Encoder
 from gerund.wire.link import Link, OpenFile
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text() | st.binary(),
@@ -53,7 +51,6 @@ def test_a_long_header_is_not_copied_at_each_read():
     assert [frame.header for frame in decoder.feed(b"a")] == [header]
 
 
-@seeded
 @given(st.lists(frames, max_size=4), st.integers(1, 300))
 def test_frames_survive_any_split_and_a_refused_one_spares_the_rest(sent, step):
     decoder = Decoder(admit=refuse_over_100)
@@ -64,7 +61,6 @@ def test_frames_survive_any_split_and_a_refused_one_spares_the_rest(sent, step):
     assert not decoder.mid_frame and decoder.held_bytes == 0
 
 
-@seeded
 @given(st.binary(max_size=40), st.integers(0, 2**64 - 1))
 def test_any_header_gives_a_frame_or_a_typed_error(header, payload_size):
     decoder = Decoder(64, 4, refuse_over_100)
@@ -77,7 +73,6 @@ def test_any_header_gives_a_frame_or_a_typed_error(header, payload_size):
         assert decoder.held_bytes <= 100
 
 
-@seeded
 @given(frames, st.lists(st.tuples(st.integers(0), st.integers(0, 255)), min_size=1, max_size=4))
 def test_a_corrupted_frame_gives_only_typed_errors_in_bounded_memory(frame, changes):
     stream = bytearray(bytes_of(*frame))

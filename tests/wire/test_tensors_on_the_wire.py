@@ -49,7 +49,7 @@ def test_damaged_strings_are_refused(payload, shape, problem):
 numbers = st.integers(-2, 70) | st.integers(-(2**63), 2**64 - 1) | st.none() | st.floats()
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(
     st.fixed_dictionaries(
         {},
