@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import trio
 
 from gerund_client import GerundError
 from tests.daemon.harness import Daemon, wait_until
+from tests.daemon.support import Raw, paused, process_state
 from tests.devices.launching import SCRIPTS, mpiexec
 from tests.devices.networks import ENCODER, tokens
 from tests.distances import relative_l2
@@ -28,21 +28,20 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client():
-    with Daemon() as daemon, daemon.client() as client:
+def daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def client(daemon):
+    with daemon.client() as client:
         yield client
 
 
 def ranks_of(model):
     children = Path(f"/proc/{model.worker_pid}/task/{model.worker_pid}/children")
     return list(map(int, children.read_text().split()))
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def assert_answers(client, name, inputs):
@@ -113,22 +112,16 @@ def test_ranks_sleep_when_idle_restart_together_and_leave_with_the_model(client,
     assert_answers(client, "m", tokens(2))
     second = ranks_of(client.list()[0])
     client.unload("m")
-    wait_until(lambda: not any(map(is_running, first + second)))
+    wait_until(lambda: not any(map(process_state, first + second)))
 
 
-async def test_a_rank_that_dies_fails_the_running_request(client, encoder):
+def test_a_rank_that_dies_fails_the_running_request(daemon, client, encoder):
     victim = ranks_of(client.load(encoder, name="m", device=PAIR, cut="weights"))[1]
-    os.kill(victim, signal.SIGSTOP)
-
-    async def kill_soon():
-        await trio.sleep(1)
+    with Raw(daemon) as raw, paused(victim):
+        raw.infer(1, "m", tokens(2))
+        raw.settle()
         os.kill(victim, signal.SIGKILL)
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(kill_soon)
-        with pytest.raises(GerundError) as caught:
-            await trio.to_thread.run_sync(lambda: client.infer("m", tokens(2), timeout=60))
-    assert caught.value.code == "worker_failed"
+        assert raw.error(1)[0] == "worker_failed"
     assert_answers(client, "m", tokens(2))
     client.unload("m")
 

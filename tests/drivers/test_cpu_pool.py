@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from gerund.drivers.cpu.program import CpuProgram
 from gerund.drivers.cpu.resources import CpuResources
 from gerund.errors import GerundError
 from gerund.plan.tasks import Buffer, KernelTask
+from tests.daemon.harness import wait_until
 
 TILES = 37
 
@@ -82,15 +84,13 @@ def test_pools_share_cores():
 
 
 def workers():
-    tasks = Path("/proc/self/task").iterdir()
-    return {task for task in tasks if (task / "comm").read_text() == "gerund-cpu\n"}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    found = set()
+    for task in Path("/proc/self/task").iterdir():
+        # A thread is still listed for a moment after it has been joined.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (task / "comm").read_text() == "gerund-cpu\n":
+                found.add(task)
+    return found
 
 
 def test_idle_workers_sleep_and_end_with_a_forgotten_driver():
@@ -98,9 +98,9 @@ def test_idle_workers_sleep_and_end_with_a_forgotten_driver():
     driver = CpuDriver(DriverOptions(threads=4))
     ours = workers() - before
     assert len(ours) == 3
-    eventually(lambda: all("(sleeping)" in (task / "status").read_text() for task in ours))
+    wait_until(lambda: all("(sleeping)" in (task / "status").read_text() for task in ours))
     del driver
-    eventually(lambda: not any(task.exists() for task in ours))
+    wait_until(lambda: not any(task.exists() for task in ours))
 
 
 def test_a_process_exits_with_a_driver_open_and_so_does_its_fork():

@@ -82,18 +82,23 @@ def test_a_deadline_ends_a_generation(client):
     wait_until(lambda: usage(client, "grouped")["running"] == 0)
 
 
-def test_a_thousand_dropped_streams_leave_memory_flat(daemon, client):
+def test_a_thousand_dropped_streams_leave_memory_flat(daemon, client, models):
+    # Sequences grow until they are dropped, so without a limit the peak depends on scheduling.
+    with limited(daemon, max_cache_bytes=2 << 20):
+        worker = load(daemon, models["grouped"], "dropped").worker_pid
+
     def drop(count):
         for _ in range(count // 20):
-            streams = [client.generate("grouped", [1], **ENDLESS | {"n": 1}) for _ in range(20)]
+            streams = [client.generate("dropped", [1], **ENDLESS | {"n": 1}) for _ in range(20)]
             for stream in streams:
                 next(stream)
             del streams, stream
-        wait_until(lambda: usage(client, "grouped")["cache_bytes"] == 0)
-        return [resident_bytes(pid) for pid in (daemon.pid, info_of(client, "grouped").worker_pid)]
+        wait_until(lambda: usage(client, "dropped")["cache_bytes"] == 0)
+        return [resident_bytes(pid) for pid in (daemon.pid, worker)]
 
     for before, after in zip(drop(100), drop(1000), strict=True):
         assert after - before < 4 << 20
+    client.unload("dropped")
 
 
 def test_metrics_count_tokens(daemon, client):
