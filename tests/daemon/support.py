@@ -67,6 +67,11 @@ def process_state(pid):
     return None if state in "ZX" else state
 
 
+def peak_bytes(pid):
+    """The most memory that the process has had resident."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 @contextmanager
 def paused(pid):
     """A stopped worker holds its request for exactly as long as the test needs."""

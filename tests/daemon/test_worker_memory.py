@@ -1,13 +1,12 @@
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.footprint import resident_bytes
 from gerund_daemon.worker.reclaiming import Reclaimer
 from tests.daemon.harness import wait_until
-from tests.daemon.support import info_of
+from tests.daemon.support import peak_bytes
 from tests.runtime.support import parse
 
 MIB = 1 << 20
@@ -16,28 +15,29 @@ MODEL = """spread (float[N, 1024] x) => (float[N, 1024] y) {
     doubled = Add(x, x)  shares = Softmax(doubled)  y = Add(shares, x) }"""
 
 
-def resident_bytes(pid, field="VmRSS"):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
-@pytest.mark.parametrize("is_idle", [True, False])
-def test_a_worker_gives_back_what_one_large_request_took(client, tmp_path, is_idle):
+def test_a_worker_gives_back_what_one_large_request_took_whether_idle_or_busy(client, tmp_path):
     path = tmp_path / "spread.onnx"
     path.write_bytes(parse(MODEL).SerializeToString())
-    client.load(path, device="cpu", threads=1)
-    pid = info_of(client, "spread").worker_pid
+    pids = {name: client.load(path, name, threads=1).worker_pid for name in ("idle", "busy")}
 
-    def is_right(rows):
-        y = client.infer("spread", {"x": np.ones((rows, 1024), np.float32)})["y"]
+    def is_right(name, rows):
+        y = client.infer(name, {"x": np.ones((rows, 1024), np.float32)})["y"]
         return (y == 1 + 1 / 1024).all()
 
-    assert is_right(1)
-    before = resident_bytes(pid)
-    # The second also has its output in shared memory.
-    assert is_right(6000) and is_right(6000)
-    assert resident_bytes(pid, "VmHWM") > before + 64 * MIB
-    wait_until(lambda: (is_idle or is_right(1)) and resident_bytes(pid) < before + 8 * MIB)
-    assert is_right(6000)
+    before = {}
+    for name, pid in pids.items():
+        assert is_right(name, 1)
+        before[pid] = resident_bytes(pid)
+        # The second also has its output in shared memory.
+        assert is_right(name, 6000) and is_right(name, 6000)
+        assert peak_bytes(pid) > before[pid] + 64 * MIB
+
+    def have_shrunk():
+        assert is_right("busy", 1)
+        return all(resident_bytes(pid) < size + 8 * MIB for pid, size in before.items())
+
+    wait_until(have_shrunk)
+    assert is_right("idle", 6000) and is_right("busy", 6000)
 
 
 def reviews(needs):

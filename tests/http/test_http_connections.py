@@ -6,14 +6,13 @@ import json
 import socket
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.daemon.fronts import http_request
 from tests.daemon.harness import PATIENCE, wait_until
-from tests.daemon.support import limited, write_model
+from tests.daemon.support import limited, peak_bytes, write_model
 from tests.http.http_daemon import HttpDaemon, json_request, read_answer
 from tests.http.short_connections import cut_connections, leftovers
 
@@ -205,20 +204,16 @@ def test_text_that_must_precede_raw_bytes_is_held_within_the_budget(daemon):
     assert struct.unpack("<f", body[-4:])[0] == pytest.approx(500, rel=1e-4)
 
 
-def peak_memory(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-
 def test_a_huge_json_answer_costs_no_memory_and_ends_with_its_client_or_the_daemon():
     count = 25_000_000
     with HttpDaemon() as daemon, daemon.client() as client:
         started(daemon, "fill")
-        before = peak_memory(daemon.pid)
+        before = peak_bytes(daemon.pid)
         with daemon.connect() as sock:
             sock.sendall(fill(count))
             assert sock.recv(12) == b"HTTP/1.1 200"
             assert 4 * count <= client.status()["held_bytes"] < 4 * count + 100_000
-            assert peak_memory(daemon.pid) - before < 5 * count
+            assert peak_bytes(daemon.pid) - before < 5 * count
         wait_until(lambda: client.status()["held_bytes"] == 0)
         with daemon.connect() as sock:
             sock.sendall(fill(count))
