@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -29,7 +30,19 @@ class Sampler:
         self._counts = Counter[int]()
 
     def choose(self, logits: Array) -> int:
-        scores = self._adjusted(logits)
+        """A few logits change meanwhile, since a copy of all costs more than the choice."""
+        scores = logits.astype(np.float32, copy=False)
+        originals = []
+        try:
+            for tokens, offsets in self._adjustments():
+                originals.append((tokens, before := scores[tokens]))
+                scores[tokens] = before + offsets
+            return self._choose_from(scores)
+        finally:
+            for tokens, before in reversed(originals):
+                scores[tokens] = before
+
+    def _choose_from(self, scores: Array) -> int:
         # Any NaN counts as the largest.
         token = int(scores.argmax())
         if not math.isfinite(highest := scores[token]):
@@ -39,16 +52,14 @@ class Sampler:
         self._counts[token] += 1
         return token
 
-    def _adjusted(self, logits: Array) -> Array:
+    def _adjustments(self) -> Iterator[tuple[Array, Array]]:
+        """Tokens, and what to add to their logits."""
         once, each = self._wanted.presence_penalty, self._wanted.frequency_penalty
-        penalised = (once or each) and self._counts
-        scores = logits.astype(np.float32, copy=bool(penalised or self._biased.size))
         if self._biased.size:
-            scores[self._biased] += self._biases
-        if penalised:
+            yield self._biased, self._biases
+        if (once or each) and self._counts:
             counts = np.fromiter(self._counts.values(), np.float32)
-            scores[np.fromiter(self._counts, np.intp)] -= once + each * counts
-        return scores
+            yield np.fromiter(self._counts, np.intp), -(once + each * counts)
 
     def _draw(self, scores: Array, highest: float) -> int:
         wanted, fraction = self._wanted, self._random.random()
