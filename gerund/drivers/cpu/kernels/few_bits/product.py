@@ -85,7 +85,7 @@ class _Tile:
         self._staged = a.staged.of(np.uint8) + first_row * self._stride
         self._widens = self.rows >= method.rows_to_widen
         passes = self.rows.ceil_div(select(self._widens, k.index(method.tallest), _PACKED_ROWS))
-        # Each pass over a chunk prefetches its share of every record of the next one.
+        # Each pass over a widened chunk prefetches its share of every record of the next one.
         size = method.panels.record_bytes
         self._share = k.index(size).ceil_div(passes)
         self._distance = select(passes > 1, a.chunk.ceil_div(STREAMS) * size, _STREAM_AHEAD)
@@ -126,14 +126,16 @@ class _Tile:
                 done.value, ahead.value = row + height, ahead.value + self._share
 
     def _records(self, chunk: _Chunk, ahead: Val, widened: bool) -> Records:
-        method = self._method
+        method, size = self._method, self._method.panels.record_bytes
         fewest_passes = -(-method.rows_to_widen // method.tallest) if widened else 1
-        prefetches = -(-method.panels.record_bytes // (_LINE * fewest_passes))
-        step = self._share.ceil_div(prefetches)
+        prefetches = -(-size // (_LINE * fewest_passes))
+        # The few passes over packed records each prefetch all: constant offsets need no registers.
+        step = self._share.ceil_div(prefetches) if widened else size // prefetches
+        ahead = ahead if widened else self._distance
         for block in self._k.range(chunk.first, chunk.stop):
-            record = self._packed(chunk, block)
+            record = Pointer.at(pinned(self._packed(chunk, block).address), np.uint8)
             for line in range(prefetches):
-                record.prefetch(ahead + line * step, locality=2 if widened else 3)
+                (record + ahead).prefetch(line * step, locality=2 if widened else 3)
             source = self._widened(chunk, block) if widened else record
             yield source, block * self._method.staged_bytes
 
