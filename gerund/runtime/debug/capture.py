@@ -53,8 +53,9 @@ class Recorder:
     def enter(self, graph: Graph, arrays: Mapping[Value, Array], run: Run) -> Capture:
         scope, needs = self._needs.get(graph) or (None, Needs())
         capture = Capture(self, scope, needs, run)
-        for value, array in arrays.items():
-            capture.keep(value, array)
+        # A decoder has an input for each cache, and comes here for every token.
+        for value in arrays.keys() & needs.copies | arrays.keys() & needs.statistics:
+            capture.keep(value, arrays[value])
         self.open.append(capture)
         return capture
 

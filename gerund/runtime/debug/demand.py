@@ -56,7 +56,7 @@ class Demand:
 
     def __init__(self, scope: Scope, watchers: Mapping[Hashable, Watcher]) -> None:
         self.needs = Needs(timing=any(w.selection.profile for w in watchers.values()))
-        self.needs.provenances = {node.name: node.provenance for node in scope.nodes}
+        self.needs.provenances = scope.provenances
         # What is wanted of the values that no task stores, in the imported graph's own.
         self.hidden = Needs()
         self.scratch: dict[str, Audience] = {}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from gerund.drivers.cpu.pages import drop_mapped_pages
 from gerund.graph import Graph, Node, Value
 from gerund.graph.containers import is_container
 from gerund.graph.effects import variable_names
+from gerund.graph.provenance import Provenance
 from gerund.lower import mark_masks
 from gerund.plan.segments import Segment
 from gerund.runtime.debug.attention_weights import is_weights_node, weights_nodes
@@ -65,6 +67,10 @@ class Scope:
             scope.nodes.insert(0, node := Node(INPUT, value.name, [value], []))
             scope._operands[node] = [value]
         return scope
+
+    @cached_property
+    def provenances(self) -> Mapping[str, Provenance]:
+        return {node.name: node.provenance for node in self.nodes}
 
     def family(self) -> Iterator[Scope]:
         yield self
