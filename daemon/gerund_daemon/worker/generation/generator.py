@@ -22,6 +22,8 @@ from gerund_daemon.worker.reclaiming import Reclaimer
 # Waking the daemon and the clients takes a core from the model, so quick steps are reported
 # together. A first token and an answer never wait. An empty report restarts the run limit.
 _SECONDS_BETWEEN_REPORTS = 0.025
+# With more requests than this, reports come half as often, since each wakes all their clients.
+_FEW_REQUESTS = 4
 
 
 class Generator:
@@ -83,7 +85,8 @@ class Generator:
         now = time.monotonic()
         if self._requests and not self.is_urgent and now < self._report_by:
             return None
-        self._report_by = now + _SECONDS_BETWEEN_REPORTS
+        is_crowded = len(self._requests) > _FEW_REQUESTS
+        self._report_by = now + _SECONDS_BETWEEN_REPORTS * (2 if is_crowded else 1)
         items, tokens = list(self._items.items()), dict(self._tokens)
         report = {"items": items, "answers": self._answers, "tokens": tokens}
         self._answers, self._has_first_token = [], False
