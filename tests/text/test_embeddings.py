@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import pytest
 import trio
 
 from gerund_client import AsyncClient, GerundError
+from gerund_daemon.frontends.http.openai import embeddings as route
 from gerund_daemon.worker.text.grouping import group_by_length
 from gerund_daemon.worker.text.pooling import pooled
 from tests.cli.gectl import gectl
@@ -179,3 +181,24 @@ def test_groups_cost_no_more_than_any_other_split_of_the_sorted_texts():
         assert cost([lengths[group] for group in groups]) == least
     assert group_by_length([5, 6, 5], padding=False) == [[1], [0, 2]]
     assert max(map(len, group_by_length([100] * 50, padding=True))) == 10
+
+
+async def test_a_client_that_leaves_stops_the_writing_of_a_large_answer(monkeypatch):
+    written, connection = [], trio.CancelScope()
+
+    def leave_at_first(vector):
+        trio.from_thread.run_sync(connection.cancel)
+        written.append(vector)
+        return b""
+
+    async def embed(*_):
+        vectors = np.ones((2048, 384), np.float32)
+        return SimpleNamespace(vectors=vectors, truncated=[], tokens=[1], request_id="")
+
+    monkeypatch.setattr(route, "pack_vectors", leave_at_first)
+    monkeypatch.setattr(route, "find_model", lambda _, name: name)
+    body = b'{"model": "any", "input": "text", "encoding_format": "base64"}'
+    request = SimpleNamespace(json=body, binary=b"", claim=None, drop_body=lambda: None)
+    with connection:
+        await route.embeddings(SimpleNamespace(manager=None, embed=embed), request)
+    assert (connection.cancelled_caught, len(written)) == (True, 1)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,9 +45,10 @@ async def embeddings(gateway: Gateway, request: Request) -> Response:
         message = f"an embedding holds NaN or Inf; see `gectl overflow {model}`"
         raise GerundError(Code.NON_FINITE, message)
     if found.vectors.size <= _LIGHT_NUMBERS * (100 if asked.as_base64 else 1):
-        body = _body(model, found, asked.as_base64)
+        body = _body(model, found, asked.as_base64, lambda: None)
     else:
-        body = await trio.to_thread.run_sync(_body, model, found, asked.as_base64)
+        check = trio.from_thread.check_cancelled
+        body = await trio.to_thread.run_sync(_body, model, found, asked.as_base64, check)
     return Response([body], {"content-type": JSON, "x-request-id": found.request_id})
 
 
@@ -62,10 +64,11 @@ def _read(fields: Fields) -> _Asked:
     return _Asked(model, *pack_texts(texts, "input"), encoding == "base64", dimensions, truncate)
 
 
-def _body(model: str, found: Embeddings, as_base64: bool) -> bytes:
+def _body(model: str, found: Embeddings, as_base64: bool, check: Callable[[], None]) -> bytes:
     """Written a vector at a time, since the JSON encoder holds the interpreter lock."""
     truncated, entries = set(found.truncated), []
     for index, vector in enumerate(found.vectors):
+        check()
         numbers = base64.b64encode(pack_vectors(vector)).decode() if as_base64 else vector.tolist()
         entry = {"object": "embedding", "index": index, "embedding": numbers}
         entries.append(json.dumps(entry | {"truncated": index in truncated}))
