@@ -28,7 +28,7 @@ def generation_call(
 
 def generate(endpoint: Endpoint, call: Fields) -> Operation[Generated]:
     frame = yield from endpoint.call(call, timeout=call.get("timeout", math.inf) + GRACE_SECONDS)
-    return Generated.from_wire(frame.header["result"])
+    return Generated.from_wire(frame.header["result"], frame.payload)
 
 
 class _Pieces:
@@ -60,7 +60,7 @@ class _Pieces:
         if "item" in frame.header:
             return Choice.from_wire(frame.header["item"])
         self.close()
-        self.result = Generated.from_wire(frame.header["result"])
+        self.result = Generated.from_wire(frame.header["result"], frame.payload)
         return None
 
 

@@ -1,13 +1,13 @@
 """What a `generate` call asks for, and what it gets; see docs/generation.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, Self
 
 import msgpack
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Fields
+from gerund.wire.codec import Buffer, Fields
 
 MOST_CHOICES = 128
 MOST_ALTERNATIVES = 20
@@ -149,10 +149,20 @@ class Generated:
         return self.choices[0].finish_reason
 
     @classmethod
-    def from_wire(cls, given: Fields) -> Self:
+    def from_wire(cls, given: Fields, payload: Buffer) -> Self:
         known = {item.name: given[item.name] for item in fields(cls) if item.name in given}
-        known["choices"] = [Choice.from_wire(choice) for choice in given["choices"]]
-        return cls(**known)
+        return cls([Choice.from_wire(choice) for choice in unpack_choices(payload)], **known)
+
+
+def join_choices(packed: Sequence[bytes]) -> list[Buffer]:
+    """A result's payload, from each choice in MessagePack."""
+    return [msgpack.Packer().pack_array_header(len(packed)), *packed]
+
+
+def unpack_choices(payload: Buffer, hook: Callable[[Fields], Fields] | None = None) -> list[Fields]:
+    """`hook` is given each map on the way, and returns it."""
+    choices: list[Fields] = msgpack.unpackb(payload, object_hook=hook)
+    return choices
 
 
 def _prompt(given: Any) -> str | Sequence[int]:

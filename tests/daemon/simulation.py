@@ -73,10 +73,10 @@ class PretendWorker:
     async def _generate(self, job, tokens):
         for _ in range(tokens):
             await trio.sleep(RUN_SECONDS)
-            self._channel.send({"generated": {"answers": []}})
+            self._channel.send({"generated": {"items": []}})
         times = dict.fromkeys(("queue_time", "compute_time", "first_token_time"), 0)
         result = {"completion_tokens": tokens, **times}
-        self._channel.send({"generated": {"answers": [(job, {"result": result})]}})
+        self._channel.send({"generated": {"answer": (job, {"result": result})}})
 
     async def _run(self):
         batch, self._batch = self._batch, []

@@ -68,8 +68,11 @@ def together(daemon, name, requests):
                 call = generation_call(name, request_id=str(call_id - 1), **request)
                 raw.send(call | {"id": call_id})
             raw.settle()
-        replies = [raw.reply(call_id + 1).header for call_id in range(len(requests))]
-    return [error_of(reply) or Generated.from_wire(reply["result"]) for reply in replies]
+        return [outcome_of(raw.reply(call_id + 1)) for call_id in range(len(requests))]
+
+
+def outcome_of(reply):
+    return error_of(reply.header) or Generated.from_wire(reply.header["result"], reply.payload)
 
 
 def records_until(subscription, tokens):

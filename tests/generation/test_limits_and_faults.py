@@ -3,6 +3,7 @@
 import os
 import signal
 
+import msgpack
 import pytest
 
 from benchmarks.footprint import resident_bytes
@@ -14,6 +15,7 @@ from tests.generation.support import (
     SEEDED,
     assert_greedy,
     load,
+    outcome_of,
     prompt_of,
     together,
     usage,
@@ -45,6 +47,22 @@ def test_the_cache_limit_bounds_a_prompt_and_an_answer(client, small):
     assert (answer.completion_tokens, answer.finish_reason) == (10, "length")
 
 
+def test_a_results_choices_are_a_payload_within_max_held_bytes(daemon, client, models):
+    scored = {"prompt": [1], "max_tokens": 20, "logprobs": 5, **GREEDY}
+    with limited(daemon, max_held_bytes=50_000):
+        load(daemon, models["grouped"], "held")
+    with Raw(daemon) as raw:
+        raw.send(generation_call("held", n=2, **scored) | {"id": 1})
+        reply = raw.reply(1)
+    assert len(msgpack.packb(reply.header)) < 500 < len(reply.payload)
+    choices = msgpack.unpackb(reply.payload)
+    assert [(choice["index"], len(choice["logprobs"])) for choice in choices] == [(0, 20), (1, 20)]
+    with fails("resource_exhausted", "of the 128 choices.*max_held_bytes is 50000"):
+        client.generate("held", n=128, **scored)
+    assert usage(client, "held")["cache_bytes"] == 0
+    client.unload("held")
+
+
 def test_a_killed_worker_takes_only_the_requests_that_it_had(daemon, client, models, small):
     worker = info_of(client, "small").worker_pid
     with Raw(daemon) as raw, paused(worker):
@@ -54,7 +72,7 @@ def test_a_killed_worker_takes_only_the_requests_that_it_had(daemon, client, mod
         assert info_of(client, "small").queued == 1
         os.kill(worker, signal.SIGKILL)
         assert [raw.error(call_id)[0] for call_id in range(1, 5)] == ["worker_failed"] * 4
-        assert_greedy(models["grouped"], [1], raw.reply(5).header["result"]["choices"][0]["tokens"])
+        assert_greedy(models["grouped"], [1], outcome_of(raw.reply(5)).tokens)
 
 
 def test_a_swap_lets_a_running_sequence_finish(daemon, client, models, small):
@@ -64,7 +82,7 @@ def test_a_swap_lets_a_running_sequence_finish(daemon, client, models, small):
             raw.settle()
             assert load(daemon, models["grouped"], "small").worker_pid != old
             wanted = client.generate("small", [1], max_tokens=50, **GREEDY).tokens
-        assert raw.reply(1).header["result"]["choices"][0]["tokens"] == wanted
+        assert outcome_of(raw.reply(1)).tokens == wanted
 
 
 def test_a_stalled_client_holds_up_nobody_and_one_that_leaves_frees_all(client):

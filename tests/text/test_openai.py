@@ -59,8 +59,10 @@ def test_a_chat_continues_its_template_with_onnx_runtimes_tokens(api):
     assert chat(api, messages=reply, **GREEDY).usage.prompt_tokens_details.cached_tokens > 12
 
 
-def test_a_stream_adds_up_to_the_whole_answer(api):
-    options = SEEDED | {"n": 3, "logprobs": True, "top_logprobs": 2}
+# The larger answer is written in a thread.
+@pytest.mark.parametrize("alternatives", [2, 20])
+def test_a_stream_adds_up_to_the_whole_answer(api, alternatives):
+    options = SEEDED | {"n": 3, "logprobs": True, "top_logprobs": alternatives}
     whole = chat(api, **options)
     assert len({choice.message.content for choice in whole.choices}) > 1
     with api.chat.completions.stream(

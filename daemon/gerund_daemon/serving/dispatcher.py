@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from gerund.errors import Code, GerundError
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import error_of
 from gerund.wire.models import ModelOptions
 from gerund_daemon.serving.batching import JobQueue
@@ -96,7 +96,7 @@ class Dispatcher:
     def answered(self, frame: Frame) -> None:
         """The worker sent an item or the answer of the job whose turn it is."""
         if step := frame.header.get("generated"):
-            self._generated(step)
+            self._generated(step, frame.payload)
             return
         if "item" in frame.header:
             self._pass_item(self._running[0], frame)
@@ -163,11 +163,11 @@ class Dispatcher:
                     self._wake_by(job.deadline)
             self._dispatch(now)
 
-    def _generated(self, step: Fields) -> None:
+    def _generated(self, step: Fields, payload: Buffer) -> None:
         self.plan_cache = step.get("plan_cache", self.plan_cache)
         self.counters.tokens.update(step.get("tokens"))
-        self.generations.stepped(step)
-        if step["answers"] and not self.generations:
+        self.generations.stepped(step, payload)
+        if "answer" in step and not self.generations:
             self._idle_waiters.unpark_all()
 
     def _wake_by(self, time: float) -> None:

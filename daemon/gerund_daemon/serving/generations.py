@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from gerund.errors import GerundError
-from gerund.wire.codec import Fields, Frame
+from gerund.wire.codec import Buffer, Fields, Frame
 from gerund.wire.messages import error_of
 from gerund_daemon.serving.jobs import Job, Outcome
 from gerund_daemon.serving.process import Worker
@@ -53,17 +53,18 @@ class Generations:
         if self._worker and job.fields.get("job") in self._sent:
             self._worker.tell("cancel", {"job": job.fields["job"]})
 
-    def stepped(self, step: Fields) -> None:
-        """What one step of the worker has made: items, and then the answers of jobs that ended."""
+    def stepped(self, step: Fields, payload: Buffer) -> None:
+        """What the worker's latest steps have made: items, or the answer of a job that ended."""
         self.usage = step.get("usage", self.usage)
         for key, (*items, last) in step.get("items", ()):
             job = self._sent[key]
             for item in items:
                 self._pass_item(job, Frame({"item": item, "more": True}))
             self._pass_item(job, Frame({"item": last}))
-        for key, answer in step["answers"]:
+        if "answer" in step:
+            key, answer = step["answer"]
             job = self._sent.pop(key)
-            self._finish(job, error_of(answer) or (_timed(job, answer["result"]), b""))
+            self._finish(job, error_of(answer) or (_timed(job, answer["result"]), payload))
         self._send_waiting()
 
     def _send_waiting(self) -> None:

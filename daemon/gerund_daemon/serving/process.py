@@ -82,8 +82,8 @@ class Worker:
                 if "item" in frame.header:
                     answered(frame)
                     continue
-                step = frame.header.get("generated")
-                self._owed -= len(step["answers"]) if step else 1
+                if (step := frame.header.get("generated")) is None or "answer" in step:
+                    self._owed -= 1
                 if self._owed:
                     self._busy_since = trio.current_time()
                 question = frame.header.get("id")

@@ -29,7 +29,7 @@ from gerund.wire.models import ModelOptions
 from gerund_daemon.worker import ranks
 from gerund_daemon.worker.debug.debugger import Debugger
 from gerund_daemon.worker.faults import as_gerund_error, log_or_exit
-from gerund_daemon.worker.generation.generator import Generator
+from gerund_daemon.worker.generation.generator import Generator, refusal
 from gerund_daemon.worker.generation.language import BareTokens
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Answer, Inference
@@ -187,14 +187,16 @@ class _Worker:
             self._generator.add(request)
         except Exception as error:
             log_or_exit(error)
-            answer = request["job"], failure(None, as_gerund_error(error))
-            self._link.send({"generated": {"answers": [answer]}})
+            self._link.send(*refusal(request["job"], error))
 
     def _step(self, generator: Generator) -> None:
         generator.step()
-        send = self._link.send if generator.is_urgent else self._link.gather
-        if report := generator.report():
-            send({"generated": report})
+        is_urgent = generator.is_urgent
+        if frames := generator.report():
+            for header, buffers in frames:
+                self._link.gather(header, buffers)
+            if is_urgent:
+                self._link.send_gathered()
             self._gather_until = time.monotonic() + _GATHER_SECONDS
             self._send_records()
             self._gather_until = 0.0

@@ -17,6 +17,7 @@ from gerund_daemon.worker.generation.prompts import read_request, usable_context
 from gerund_daemon.worker.generation.requests import Request, TokenSequence
 from gerund_daemon.worker.generation.schedule import Schedule
 from gerund_daemon.worker.generation.stepping import Stepper
+from gerund_daemon.worker.inference import Answer
 from gerund_daemon.worker.reclaiming import Reclaimer
 
 # Waking the daemon and the clients takes a core from the model, so quick steps are reported
@@ -46,10 +47,10 @@ class Generator:
         self._stepper = Stepper(self._decoder, self._runs)
         self._requests: dict[int, Request] = {}
         self._items = defaultdict[int, list[Fields]](list)
-        self._answers: list[tuple[int, Fields]] = []
+        self._answers: list[Answer] = []
         self._tokens = Counter[str]()
         self._report_by, self._has_first_token = 0.0, False
-        self._held_bytes = 0
+        self._held_bytes, self._most_answer_bytes = 0, limits["max_held_bytes"]
 
     @property
     def next_step(self) -> float:
@@ -81,18 +82,20 @@ class Generator:
                 self._fail(request, error)
         self._note_memory()
 
-    def report(self) -> Fields | None:
+    def report(self) -> list[Answer]:
+        """The frames that are due: one with all items, and then one for each request that ended."""
         now = time.monotonic()
         if self._requests and not self.is_urgent and now < self._report_by:
-            return None
+            return []
         is_crowded = len(self._requests) > _FEW_REQUESTS
         self._report_by = now + _SECONDS_BETWEEN_REPORTS * (2 if is_crowded else 1)
-        items, tokens = list(self._items.items()), dict(self._tokens)
-        report = {"items": items, "answers": self._answers, "tokens": tokens}
+        report = {"items": list(self._items.items()), "tokens": dict(self._tokens)}
+        report |= {"usage": self._usage(), "plan_cache": self._model.plan_cache()}
+        frames: list[Answer] = [({"generated": report}, ()), *self._answers]
         self._answers, self._has_first_token = [], False
         self._items.clear()
         self._tokens.clear()
-        return report | {"usage": self._usage(), "plan_cache": self._model.plan_cache()}
+        return frames
 
     def describe(self) -> Fields:
         return self._usage() | {
@@ -149,14 +152,17 @@ class Generator:
             self._items[request.key].append(item)
         if sequence.finish_reason:
             self._schedule.finish(sequence)
-            if len(request.choices) == request.wanted.n:
+            if (size := sum(map(len, request.choices.values()))) > self._most_answer_bytes:
+                self._fail(request, _too_large(request, size, self._most_answer_bytes))
+            elif len(request.choices) == request.wanted.n:
                 del self._requests[request.key]
-                self._answers.append((request.key, {"result": request.result()}))
+                header = {"generated": {"answer": (request.key, {"result": request.result()})}}
+                self._answers.append((header, request.payload()))
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._schedule.remove(request)
         del self._requests[request.key]
-        self._answers.append((request.key, failure(None, as_gerund_error(error))))
+        self._answers.append(refusal(request.key, error))
         self._note_memory()
 
     def _note_memory(self) -> None:
@@ -164,6 +170,18 @@ class Generator:
         held = self._pool.used_bytes + self._pool.idle_bytes
         freed, self._held_bytes = max(0, self._held_bytes - held), held
         self._reclaimer.note(freed + self._model.arena_bytes_used(), time.monotonic())
+
+
+def refusal(key: int, error: Exception) -> Answer:
+    return {"generated": {"answer": (key, failure(None, as_gerund_error(error)))}}, ()
+
+
+def _too_large(request: Request, size: int, limit: int) -> GerundError:
+    return GerundError(
+        Code.RESOURCE_EXHAUSTED,
+        f"{len(request.choices)} of the {request.wanted.n} choices take {size} bytes; "
+        f"max_held_bytes is {limit}",
+    )
 
 
 def _explained(error: GerundError, sequence: TokenSequence) -> GerundError:

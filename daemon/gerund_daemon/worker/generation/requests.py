@@ -5,10 +5,12 @@ from __future__ import annotations
 import secrets
 import time
 
+import msgpack
+
 from gerund.graph import Array
 from gerund.runtime.decoding import SequenceCache
-from gerund.wire.codec import Fields
-from gerund.wire.generation import GenerationRequest
+from gerund.wire.codec import Buffer, Fields
+from gerund.wire.generation import GenerationRequest, join_choices
 from gerund_daemon.worker.generation.language import Language
 from gerund_daemon.worker.generation.sampling import Sampler, log_probabilities
 from gerund_daemon.worker.generation.transcript import Transcript
@@ -26,7 +28,8 @@ class Request:
         # Small enough for JSON's numbers.
         self.seed = secrets.randbits(53) if wanted.seed is None else wanted.seed
         self.cached_tokens = self.completion_tokens = 0
-        self.choices: list[Fields] = []
+        # Those that have ended, by index, in MessagePack: a fraction of their size as objects.
+        self.choices: dict[int, bytes] = {}
         # On the clock of `time.monotonic`, or 0 until then.
         self.arrived = time.monotonic()
         self.started = self.first_token = 0.0
@@ -35,9 +38,11 @@ class Request:
         self.blamed: list[str] = []
         self.explanation = ""
 
+    def payload(self) -> list[Buffer]:
+        return join_choices([self.choices[index] for index in sorted(self.choices)])
+
     def result(self) -> Fields:
-        result = {
-            "choices": sorted(self.choices, key=lambda choice: choice["index"]),
+        result: Fields = {
             "prompt_tokens": len(self.prompt),
             "cached_tokens": self.cached_tokens,
             "completion_tokens": self.completion_tokens,
@@ -86,7 +91,7 @@ class TokenSequence:
         if is_stop_token or transcript.has_stopped or len(self.tokens) >= request.most_tokens:
             transcript.end()
             self.finish_reason = "stop" if is_stop_token or transcript.has_stopped else "length"
-            request.choices.append(self._choice(0, 0))
+            request.choices[self.index] = msgpack.packb(self._choice(0, 0))
 
     def next_item(self) -> Fields | None:
         """What is new since the last call, if anything is."""

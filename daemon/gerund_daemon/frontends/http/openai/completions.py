@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import trio
+
 from gerund.errors import GerundError
-from gerund.wire.codec import Fields
-from gerund.wire.generation import Choice
+from gerund.wire.codec import Buffer, Fields
+from gerund.wire.generation import Choice, unpack_choices
 from gerund_daemon.frontends.http.json_bodies import read_json, write_json
 from gerund_daemon.frontends.http.messages import (
     EVENT_STREAM,
@@ -28,6 +30,8 @@ from gerund_daemon.serving.answers import Answer
 
 # Events that are ready together leave in one write, up to about this many bytes.
 _BURST_BYTES = 16 << 10
+# Choices of more bytes than this, as with many scores, are written in a thread.
+_LIGHT_BYTES = 16 << 10
 
 
 async def complete(
@@ -58,11 +62,10 @@ class _Completion:
 
     async def whole(self) -> bytes:
         with self._started() as answers:
-            results = [(await answer.result())[0] for answer in answers]
-        if self._asked.calls[0].logprobs is None:
-            return json.dumps(self._body(results)).encode()
-        # Scores can take megabytes.
-        return await write_json(lambda: self._body(results))
+            outcomes = [await answer.result() for answer in answers]
+            if sum(len(payload) for _, payload in outcomes) <= _LIGHT_BYTES:
+                return json.dumps(self._body(outcomes, None)).encode()
+            return await write_json(lambda: self._body(outcomes, _unless_cancelled))
 
     async def events(self) -> Pieces:
         """Nothing leaves before the first token, so that a refusal still gets its status."""
@@ -105,13 +108,16 @@ class _Completion:
         first = prompt * self._asked.calls[0].n
         return replace(choice, index=first + choice.index) if first else choice
 
-    def _body(self, results: Sequence[Fields]) -> Fields:
+    def _body(
+        self, outcomes: Sequence[tuple[Fields, Buffer]], hook: Callable[[Fields], Fields] | None
+    ) -> Fields:
         choices = [
             self._writer.whole(self._choice(prompt, choice))
-            for prompt, result in enumerate(results)
-            for choice in result["choices"]
+            for prompt, (_, payload) in enumerate(outcomes)
+            for choice in unpack_choices(payload, hook)
         ]
-        return self._envelope(self._writer.whole_object, choices) | {"usage": _usage(results)}
+        usage = _usage([result for result, _ in outcomes])
+        return self._envelope(self._writer.whole_object, choices) | {"usage": usage}
 
     def _chunk(self, choices: list[Fields], usage: Fields | None = None) -> bytes:
         chunk = self._envelope(self._writer.chunk_object, choices)
@@ -125,6 +131,12 @@ class _Completion:
             "model": self._model,
             "choices": choices,
         }
+
+
+def _unless_cancelled(fields: Fields) -> Fields:
+    """Unpacking lets go of the interpreter lock, and can be stopped, only in such a callback."""
+    trio.from_thread.check_cancelled()
+    return fields
 
 
 def _usage(results: Sequence[Fields]) -> Fields:
