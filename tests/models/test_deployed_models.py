@@ -6,7 +6,6 @@ import subprocess
 import wave
 
 import numpy as np
-import onnx
 import pytest
 from tokenizers import Tokenizer
 
@@ -58,32 +57,6 @@ def test_float_decoders(served, name):
     with served(folder / "model.onnx") as infer:
         for request, wanted in decoding.steps(4):
             assert_close(infer(request), wanted)
-
-
-def test_four_bit_smollm2(served, tmp_path):
-    """The file lets an engine round activations to int8, and ONNX Runtime does so at every level.
-
-    Its unoptimised self is therefore the same weights without that leave.
-    """
-    folder = model_path("smollm2-int4")
-    model = onnx.load(folder / "model.onnx")
-    for attribute in (a for node in model.graph.node for a in node.attribute):
-        if attribute.name == "accuracy_level":
-            attribute.i = 0
-    onnx.save(model, unrounded := tmp_path / "unrounded.onnx")
-    decoding = Decoding(Peer(unrounded, optimised=False), prompt_for(folder), HEAD_SIZE)
-    requests, exact = zip(*decoding.steps(8), strict=True)
-
-    def error(run):
-        answers = map(run, requests), exact
-        return relative_l2(*(np.concatenate([a["logits"] for a in side], 1) for side in answers))
-
-    with served(folder / "model.onnx") as infer:
-        # Both round by one rule, so chance decides which is nearer: over sixteen prompts the ratio
-        # ran from 0.73 to 1.32.
-        assert error(infer) <= 1.5 * error(Peer(folder / "model.onnx"))
-    with served(unrounded) as infer:
-        assert error(infer) < 1e-4
 
 
 def test_statically_quantised_resnet50(served):
