@@ -171,7 +171,7 @@ def test_each_pooling_mode_by_arithmetic():
 
 def test_groups_cost_no_more_than_any_other_split_of_the_sorted_texts():
     def cost(groups):
-        return sum(16 + len(group) * max(group) for group in groups)
+        return sum(7 + len(group) * max(group) for group in groups)
 
     for lengths in np.random.default_rng(0).integers(1, 60, (20, 7)):
         groups = group_by_length(lengths, padding=True)

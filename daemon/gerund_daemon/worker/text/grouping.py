@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-# A run reads all the weights, which takes about as long as computing this many tokens.
-_RUN_COST = 16
+# What a run takes beyond its tokens, counted in tokens. Most of the reading of the weights
+# overlaps with computing.
+_RUN_COST = 7
 # A larger run is no quicker for each token, and its tensors fall out of the caches.
 _MOST_TOKENS = 1024
 
