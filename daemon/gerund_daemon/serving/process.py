@@ -33,8 +33,9 @@ class Worker:
         self._owe(len(batch), now)
         self._channel.count_unsent(False)
         for job in batch:
-            fields = job.fields if job is batch[-1] else job.fields | {"more": True}
-            self._channel.send(fields, job.buffers, job.files)
+            more = job is not batch[-1]
+            fields = job.fields | {"more": True} if more else job.fields
+            self._channel.send(fields, job.buffers, job.files, more=more)
         return not self._channel.broken
 
     def generate(self, request: Fields, now: float) -> bool:

@@ -156,9 +156,14 @@ class _Worker:
             return
         while "more" in batch[-1].header:
             batch.append(next(frames))
-        answers = self._inference.answers(batch) if op == "infer" else self._embed(batch)
-        for header, buffers in answers:
-            self._link.send(header, buffers)
+        if op == "infer":
+            for header, buffers in self._inference.answers(batch):
+                self._link.send(header, buffers)
+        else:
+            # The daemon sends the next batch on reading the last answer, so all go together.
+            for header, buffers in self._embed(batch):
+                self._link.gather(header, buffers)
+            self._link.send_gathered()
         self._send_records()
 
     def _embed(self, batch: Sequence[Frame]) -> list[Answer]:
