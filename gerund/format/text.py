@@ -23,8 +23,8 @@ class EmbeddingSettings:
 
 @dataclass(frozen=True, slots=True)
 class TextSettings:
-    # The content of `tokenizer.json`.
-    tokenizer: str = field(repr=False)
+    # The content of `tokenizer.json` in UTF-8. As text it would take two to four times the memory.
+    tokenizer: bytes = field(repr=False)
     # Jinja source; empty for a model that does not chat.
     chat_template: str = ""
     # The template's variables, such as `bos_token`.
@@ -38,7 +38,7 @@ class TextSettings:
 def encode_text(text: TextSettings) -> gem_pb2.Text:
     embedding = text.embedding
     return gem_pb2.Text(
-        tokenizer=text.tokenizer,
+        tokenizer=text.tokenizer.decode(),
         chat_template=text.chat_template,
         special_tokens=text.special_tokens,
         stop_tokens=text.stop_tokens,
@@ -59,7 +59,7 @@ def decode_text(message: gem_pb2.Text) -> TextSettings:
     if not embedding.pooling or not set(embedding.pooling) <= set(POOLING_MODES):
         raise ValueError(f"its pooling is {list(embedding.pooling)}")
     return TextSettings(
-        message.tokenizer,
+        message.tokenizer.encode(),
         message.chat_template,
         dict(message.special_tokens),
         tuple(message.stop_tokens),

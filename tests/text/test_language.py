@@ -18,7 +18,7 @@ HI = [{"role": "user", "content": "hi"}]
 
 def language(template="", tokenizer=None):
     source = json.dumps(tokenizer or tokenizer_json())
-    return ModelLanguage(TextSettings(source, template, {"eos_token": "</s>"}, (7,), 100))
+    return ModelLanguage(TextSettings(source.encode(), template, {"eos_token": "</s>"}, (7,), 100))
 
 
 @pytest.mark.parametrize("normalized", [False, True])

@@ -33,6 +33,7 @@ from gerund_daemon.worker.generation.generator import Generator, refusal
 from gerund_daemon.worker.generation.language import BareTokens
 from gerund_daemon.worker.inbox import Inbox
 from gerund_daemon.worker.inference import Answer, Inference
+from gerund_daemon.worker.reclaiming import trim_heap
 from gerund_daemon.worker.warm_up import warm_up
 
 if TYPE_CHECKING:
@@ -126,6 +127,9 @@ class _Worker:
             "slow_operators": slow_operators(model.describe()),
         }
         _resume_collecting()
+        if self._language:
+            # Parsing a tokenizer frees more memory than the tokenizer keeps.
+            trim_heap()
 
     def serve(self, frames: Inbox) -> None:
         reclaimer = self._inference.reclaimer

@@ -84,7 +84,7 @@ class ModelFolder:
         limits = [genai.limit("context_length"), *positions]
         context, length = next(filter(None, limits), None), tokenizer.limit("model_max_length")
         return TextSettings(
-            self._read(tokenizer_file),
+            self._read(tokenizer_file).encode(),
             self._chat_template(tokenizer),
             _special_tokens(self._settings("special_tokens_map.json")) | _special_tokens(tokenizer),
             tuple(sorted(set(stop_tokens or config.token_ids("eos_token_id")))),

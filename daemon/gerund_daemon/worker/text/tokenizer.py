@@ -29,10 +29,10 @@ _BYTE_ALPHABET = _byte_alphabet()
 class Tokenizer:
     """Never pads or truncates, whatever the file says. `special` adds to its special tokens."""
 
-    def __init__(self, source: str, special: Collection[str] = ()) -> None:
+    def __init__(self, source: bytes, special: Collection[str] = ()) -> None:
         self._source = source
         try:
-            self._plain = _finished(tokenizers.Tokenizer.from_str(source))
+            self._plain = _finished(tokenizers.Tokenizer.from_str(source.decode()))
         # Before 1.0 the library raises no narrower class.
         except Exception as error:
             message = f"the model's tokenizer.json cannot be read: {error}"
@@ -104,7 +104,7 @@ class Tokenizer:
     @cached_property
     def _mending(self) -> Any:
         """A twin that takes the breaks out again, after it has looked for special tokens."""
-        twin: Any = tokenizers.Tokenizer.from_str(self._source)
+        twin: Any = tokenizers.Tokenizer.from_str(self._source.decode())
         steps = [tokenizers.normalizers.Replace(_BREAK, "")]
         if twin.normalizer is not None:
             steps.append(twin.normalizer)
