@@ -7,7 +7,7 @@ import os
 import stat
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import xxhash
@@ -17,12 +17,22 @@ from gerund.errors import Code, GerundError
 KERNELS_LIMIT_BYTES = 256 << 20
 _MODELS_LIMIT_BYTES = 4 << 30
 _CHECKSUM_BYTES = 16
+# Large, because a hashing thread waits for the GIL after each piece.
 _HASHED_AT_ONCE = 16 << 20
 _TRIM_SECONDS = 600
 
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
+
+
+def hash_mapping(
+    update: Callable[[memoryview], None], mapping: mmap.mmap, start: int, stop: int
+) -> None:
+    """Give a hash these bytes of a mapped file, and leave none of them resident."""
+    for at in range(0, stop, _HASHED_AT_ONCE):
+        update(memoryview(mapping)[max(at, start) : min(at + _HASHED_AT_ONCE, stop)])
+        mapping.madvise(mmap.MADV_DONTNEED, at, _HASHED_AT_ONCE)
 
 
 def digest_of_sources(paths: Iterable[Path]) -> str:
@@ -137,8 +147,5 @@ def trim_folder(folder: Path, limit_bytes: int) -> None:
 
 def _checksum(key: str, mapping: mmap.mmap, size: int) -> bytes:
     checksum = xxhash.xxh3_128(key.encode())
-    for start in range(0, size, _HASHED_AT_ONCE):
-        checksum.update(memoryview(mapping)[start : min(start + _HASHED_AT_ONCE, size)])
-        # Checking an entry must not leave it resident.
-        mapping.madvise(mmap.MADV_DONTNEED, start, _HASHED_AT_ONCE)
+    hash_mapping(checksum.update, mapping, 0, size)
     return checksum.digest()

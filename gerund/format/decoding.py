@@ -18,7 +18,8 @@ from gerund.graph.provenance import Provenance
 
 _Item = TypeVar("_Item")
 _DEEPEST_LIST = 8
-_LARGEST_COPIED_BYTES = 16 * 1024
+# Reading an array this small in a mapped file would bring in far more of its neighbours.
+LARGEST_SMALL_BYTES = 16 * 1024
 
 
 def decode(header: gem_pb2.Model, weights: memoryview) -> CompiledModel:
@@ -53,7 +54,7 @@ def _tensors(header: gem_pb2.Model, weights: memoryview) -> list[Array]:
     small = [
         index
         for index, array in enumerate(tensors)
-        if array.nbytes <= _LARGEST_COPIED_BYTES and array.dtype != STRING
+        if array.nbytes <= LARGEST_SMALL_BYTES and array.dtype != STRING
     ]
     # Tensors that overlap could otherwise multiply the file's size.
     if sum(tensors[index].nbytes for index in small) <= len(weights):

@@ -15,22 +15,21 @@ from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
+from gerund.cache import hash_mapping
 from gerund.errors import Code, GerundError
 from gerund.format.decoding import decode
 from gerund.format.encoding import aligned, encode
 from gerund.format.generated import gem_pb2
 from gerund.format.model import CompiledModel
 from gerund.format.validation import blaming
-from gerund.wire.magic import MAGIC
+from gerund.wire.magic import CHECKSUM, MAGIC
 
 # The newest. A file gets the oldest version that can hold its model.
 FORMAT_VERSION = 2
 # Magic, format version, header size, weights size. The SHA-256 of all else follows.
 PREAMBLE = struct.Struct("<8sQQQ")
-HEADER_START = PREAMBLE.size + 32
+HEADER_START = CHECKSUM.stop
 _LARGEST_HEADER = 256 * 2**20
-# Large, because the hashing thread waits for the GIL after each piece.
-_HASHED_AT_ONCE = 16 * 2**20
 
 
 def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
@@ -55,7 +54,7 @@ def write_gem(model: CompiledModel, path: str | os.PathLike[str]) -> str:
                 partial.unlink(missing_ok=True)
     except OSError as error:
         raise file_error("write", path, error) from error
-    return parts[0][PREAMBLE.size :].hex()
+    return parts[0][CHECKSUM].hex()
 
 
 def gem_parts(model: CompiledModel) -> list[memoryview]:
@@ -122,15 +121,9 @@ def opened_gem(path: str | os.PathLike[str]) -> Iterator[GemFile]:
     """
     with Path(path).open("rb") as file:
         gem = _map(file)
-    mapping, digest = gem.content, hashlib.sha256(gem.content[: PREAMBLE.size])
-
-    def hash_the_rest() -> None:
-        for start in range(0, len(mapping), _HASHED_AT_ONCE):
-            digest.update(memoryview(mapping)[max(start, HEADER_START) : start + _HASHED_AT_ONCE])
-            # Checking a file must not leave it resident.
-            mapping.madvise(mmap.MADV_DONTNEED, start, _HASHED_AT_ONCE)
-
-    hashing = threading.Thread(target=hash_the_rest, name="gerund checksum", daemon=True)
+    mapping, digest = gem.content, hashlib.sha256(gem.content[: CHECKSUM.start])
+    rest = digest.update, mapping, HEADER_START, len(mapping)
+    hashing = threading.Thread(target=hash_mapping, args=rest, name="gerund checksum", daemon=True)
     hashing.start()
     try:
         yield gem
@@ -160,7 +153,7 @@ def _map(file: BinaryIO) -> GemFile:
     if header_size > _LARGEST_HEADER:
         raise GerundError(Code.INVALID_MODEL, f"the header is over {_LARGEST_HEADER} bytes")
     mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-    return GemFile(mapping, start[PREAMBLE.size :].hex(), header_size)
+    return GemFile(mapping, start[CHECKSUM].hex(), header_size)
 
 
 def file_error(action: str, path: str | os.PathLike[str], error: OSError) -> GerundError:

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gerund.format.decoding import LARGEST_SMALL_BYTES
 from gerund.format.encoding import ALIGNMENT
 from gerund.graph import Array, DType, Node, Value
 
 _SIZES = struct.Struct("<QQ")
-# Smaller arrays lie together, since reading one maps its neighbours into memory too.
-_LARGEST_SMALL_BYTES = 16 * 1024
 
 
 class _Place(NamedTuple):
@@ -134,7 +133,8 @@ def _lay_out(arrays: list[Array], file: mmap.mmap) -> tuple[list[_Place], list[b
     moved: dict[int, int] = {}
     memory: list[bytes | memoryview] = []
     size = 0
-    for stretch in sorted(stretches, key=lambda s: s.high - s.low > _LARGEST_SMALL_BYTES):
+    # Small arrays lie together, since reading one maps its neighbours into memory too.
+    for stretch in sorted(stretches, key=lambda s: s.high - s.low > LARGEST_SMALL_BYTES):
         # Each array keeps its alignment.
         padding = (stretch.low - size) % ALIGNMENT
         content = (ctypes.c_ubyte * (stretch.high - stretch.low)).from_address(stretch.low)

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import gerund
+from gerund import cache
 from gerund.compiler import compile_model
-from gerund.format import gem, is_gem, read_gem, write_gem
+from gerund.format import is_gem, read_gem, write_gem
 from gerund.graph import GraphBuilder
 from gerund.graph.dtypes import ONNX_TYPES
 from gerund.graph.text import format_graph
@@ -129,7 +130,7 @@ def test_damaged_files(path, damage, message):
 
 
 def test_every_piece_of_a_file_is_hashed(path, monkeypatch):
-    monkeypatch.setattr(gem, "_HASHED_AT_ONCE", mmap.PAGESIZE)
+    monkeypatch.setattr(cache, "_HASHED_AT_ONCE", mmap.PAGESIZE)
     header, weights = split(VERSION_1.read_bytes())
     content = seal(header.SerializeToString(), weights + bytes(3 * mmap.PAGESIZE))
     path.write_bytes(content)
