@@ -6,6 +6,7 @@ from onnx import defs
 
 from gerund.compiler.contrib import EXPANSIONS
 from gerund.compiler.passes.classical_operators import SPELLINGS
+from gerund.compiler.passes.quantized_operators import SPELLED_OUT
 from gerund.compiler.schemas import has_function
 from gerund.compiler.support import is_built_in, is_supported
 from gerund.drivers.cpu.families import NATIVE_OP_TYPES
@@ -104,7 +105,9 @@ def _kind(domain, name):
             return "view"
         if domain == ML_DOMAIN and name in SPELLINGS:
             return "rewritten"
-        return "native" if name in NATIVE_OP_TYPES else "numpy"
+        if name in NATIVE_OP_TYPES:
+            return "native"
+        return "rewritten" if name in SPELLED_OUT else "numpy"
     if (domain, name) in EXPANSIONS and schema is None:
         return "expanded"
     if not is_supported(name, domain, schema.since_version, schema, reference=True):

@@ -12,6 +12,8 @@ from gerund.graph.rewriter import Rewriter
 from gerund.ops.core.operator import dtype_of
 from gerund.ops.quantization import BYTES
 
+SPELLED_OUT = frozenset({"ConvInteger", "MaxPool", "QLinearConv", "QLinearMatMul"})
+
 
 class _Speller:
     def __init__(self, rewriter: Rewriter, node: Node) -> None:
@@ -72,7 +74,7 @@ class _Speller:
 
 
 def _spell_out(rewriter: Rewriter, node: Node) -> bool:
-    if kind(node) not in ("ConvInteger", "MaxPool", "QLinearConv", "QLinearMatMul"):
+    if kind(node) not in SPELLED_OUT:
         return False
     given = [value for value in node.inputs if value]
     if given[0].dtype not in BYTES or any(node.outputs[1:]) or not node.output.shape:
