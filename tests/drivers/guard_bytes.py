@@ -125,7 +125,12 @@ class GuardBytes:
                 sizes.append(math.prod(shape) * value.dtype.itemsize)
         integers = [len(self._nodes) - 1, launch.thread_bytes, len(sizes), len(launch.phases)]
         integers += sizes
-        integers += [number for phase in launch.phases for number in (phase.function, phase.tiles)]
+        for phase in launch.phases:
+            # A product's first argument is the function that sums it, which tells its method.
+            is_product = (
+                type(phase.function) is int and self._specs[phase.function] == "FinishBlocks"
+            )
+            integers += phase.integers[0] if is_product else phase.function, phase.tiles
         before, after = (
             Phase(ctypes.cast(callback, ctypes.c_void_p).value, 1, buffers, integers)
             for callback in self._callbacks

@@ -109,7 +109,8 @@ def test_a_larger_l2_takes_taller_blocks():
 def test_strassen_needs_more_work_on_wider_vectors(cpu, rows, columns, spec):
     kernel, specs = prepare(product(columns), MACHINES[cpu])
     launch = kernel.bind([(1, rows, 384), (384, columns)], [(1, rows, columns)], [None, None])
-    assert [type(specs[p.function]).__name__ for p in launch.phases if p.tiles] == [spec]
+    # A product's first argument is the function that sums it.
+    assert [type(specs[p.integers[0]]).__name__ for p in launch.phases if p.tiles] == [spec]
 
 
 @pytest.mark.parametrize(("filters", "width"), [(24, 32), (64, 64), (96, 32), (100, 64)])

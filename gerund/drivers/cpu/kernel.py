@@ -44,18 +44,18 @@ class Function(Generic[A]):
 
     def __init__(self, spec: Spec[A], address: int) -> None:
         self._name, self._record = type(spec).__name__, record_of(type(spec))
-        self._address = address
+        self.address = address
 
     def phase(self, tiles: int, arguments: A) -> Phase:
         if type(arguments) is not self._record:
             given = type(arguments).__name__
             raise TypeError(f"{self._name} takes a {self._record.__name__}, not a {given}")
-        return Phase(self._address, tiles, *flatten(arguments))
+        return Phase(self.address, tiles, *flatten(arguments))
 
     def unless(self, condition: bool, other: Function[A]) -> Function[A]:
         """This one, or the other in requests that meet the condition. It adds no guard."""
         either = copy.copy(self)
-        either._address = pick(condition, other._address, self._address)
+        either.address = pick(condition, other.address, self.address)
         return either
 
 

@@ -40,6 +40,17 @@ class TileCode(Code):
         """`CpuLaunch.thread_bytes` that only this thread uses, aligned to a cache line."""
         return Pointer(self.text, "%scratch", dtype)
 
+    def run_first(self, function: Val) -> None:
+        """Let the function at this `Function.address` do its part of the tile.
+
+        It gets this one's arguments, so it must take the same record. Code that many kernels have
+        in common is thus compiled once.
+        """
+        arguments = [("ptr", "%pointers"), ("ptr", "%integers"), ("i64", "%tile")]
+        arguments += [("i64", "%previous"), ("ptr", "%scratch"), ("ptr", "%fault")]
+        status = self.text.call("i64", Pointer.at(function, INT64).name, arguments)
+        self._status.value |= Val(self.text, status, INT64)
+
     def note(self, value: Val, lanes: Lanes | None = None, *, masked: bool = False) -> None:
         """Trip the guard if a lane is NaN or Inf; `masked` lets -inf pass. Two instructions."""
         if not (self.guard and value.is_float):

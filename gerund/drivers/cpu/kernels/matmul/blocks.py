@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from gerund.drivers.cpu.arguments import (
     Arguments,
     Integer,
+    IntegerList,
     Items,
     ListOf,
     Memory,
@@ -15,7 +16,7 @@ from gerund.drivers.cpu.arguments import (
     Untyped,
 )
 from gerund.drivers.cpu.dsl import Lanes, Pointer, Val, select
-from gerund.drivers.cpu.kernel import Context
+from gerund.drivers.cpu.kernel import Context, Function
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
     LINE_BYTES,
     TILE_ROWS,
@@ -55,6 +56,8 @@ class Branch(Arguments):
 class ProductArguments(Arguments):
     """The integers are those of `Problem` and `Blocking`."""
 
+    # The address of the function that sums a tile's block.
+    add_up: Integer
     left: Memory
     branches: ListOf[Branch]
     # Where each matrix of the batch starts, in the rows and in the panels.
@@ -69,6 +72,8 @@ class ProductArguments(Arguments):
     group_panels: Integer
     groups: Integer
     chunk: Integer
+    # Where the areas that `add_up` works in start in a thread's scratch memory, in floats.
+    areas: IntegerList
 
 
 class Arithmetic(Protocol):
@@ -117,13 +122,16 @@ class Blocking(NamedTuple):
 
 
 def product_arguments(
+    add_up: Function[ProductArguments],
     problem: Problem,
     blocks: Blocking,
     left: Ref,
     branches: Sequence[Branch],
     offsets: tuple[IndexMap, IndexMap],
+    areas: Sequence[int] = (),
 ) -> ProductArguments:
     return ProductArguments(
+        add_up=add_up.address,
         left=left,
         branches=branches,
         left_offsets=offsets[0],
@@ -132,6 +140,7 @@ def product_arguments(
         columns=problem.columns,
         depth=problem.depth,
         panel_size=problem.panel_size,
+        areas=areas,
         **blocks._asdict(),
     )
 
@@ -191,6 +200,11 @@ class Block(NamedTuple):
     stride: Val
     # Whether the thread's last tile had other rows.
     has_new_rows: Val
+    # Where its results belong. Rows count through the batch.
+    branch: Branch
+    first_row: Val
+    first_column: Val
+    columns: Val
 
     def after(self, panel: Val, count: int, done: Val, width: int) -> Pointer:
         """Where the weights go on after this chunk of `count` panels from `panel`."""
@@ -200,61 +214,73 @@ class Block(NamedTuple):
         return self.right + select(panel + count < self.panels, beside, wrapped)
 
 
+def find_block(k: TileCode, a: ProductArguments, sums: DType, panels: DType) -> Block:
+    """This tile's. The left operand has the type of the sums."""
+    tiles_per_block = a.branches.count * a.groups
+    which_rows, within = divmod(k.tile, tiles_per_block)
+    which_branch, group = divmod(within, a.groups)
+    batch, row_block = divmod(which_rows, a.row_blocks)
+    branch = a.branches[which_branch]
+
+    width = panel_width(k.machine)
+    first_row, first_column = row_block * a.block_rows, group * a.group_panels * width
+    columns = (a.columns - first_column).at_most(a.group_panels * width)
+    weights = branch.panels.of(panels) + a.right_offsets.offset(k, batch)
+    left = a.left.of(sums) + a.left_offsets.offset(k, batch)
+    return Block(
+        left=left + first_row * a.depth,
+        rows=(a.rows - first_row).at_most(a.block_rows),
+        depth=a.depth,
+        chunk=a.chunk,
+        right=weights + group * a.group_panels * a.panel_size,
+        panels=columns.ceil_div(width),
+        panel_size=a.panel_size,
+        sums=k.thread_scratch(sums),
+        stride=a.group_panels * width,
+        has_new_rows=(k.previous_tile < 0) | (k.previous_tile // tiles_per_block != which_rows),
+        branch=branch,
+        first_row=batch * a.rows + first_row,
+        first_column=first_column,
+        columns=columns,
+    )
+
+
 @dataclass(frozen=True)
-class MultiplyBlocks:
-    """A tile sums its block in scratch memory, then finishes and stores it."""
+class FinishBlocks:
+    """A tile has its block summed in scratch memory, then finishes and stores it.
+
+    The sums are a function of their own, which products with different epilogues share.
+    """
 
     arithmetic: Arithmetic
     epilogue: RowExpression
 
     def emit(self, k: TileCode, a: ProductArguments) -> None:
-        self.emit_around(k, a, lambda block: self._add_up(k, block))
-
-    def emit_around(
-        self, k: TileCode, a: ProductArguments, add_up: Callable[[Block], None]
-    ) -> None:
-        """Find the tile's block, let `add_up` fill its sums, and finish those."""
-        rows, columns, depth, group_panels = a.rows, a.columns, a.depth, a.group_panels
-        tiles_per_block = a.branches.count * a.groups
-        which_rows, within = divmod(k.tile, tiles_per_block)
-        which_branch, group = divmod(within, a.groups)
-        batch, row_block = divmod(which_rows, a.row_blocks)
-        branch = a.branches[which_branch]
-
-        width = panel_width(k.machine)
-        first_row, first_column = row_block * a.block_rows, group * group_panels * width
-        breadth = (columns - first_column).at_most(group_panels * width)
-        weights = branch.panels.of(self.arithmetic.panels) + a.right_offsets.offset(k, batch)
-        left = a.left.of(self.arithmetic.sums) + a.left_offsets.offset(k, batch)
-        block = Block(
-            left=left + first_row * depth,
-            rows=(rows - first_row).at_most(a.block_rows),
-            depth=depth,
-            chunk=a.chunk,
-            right=weights + group * group_panels * a.panel_size,
-            panels=breadth.ceil_div(width),
-            panel_size=a.panel_size,
-            sums=k.thread_scratch(self.arithmetic.sums),
-            stride=group_panels * width,
-            has_new_rows=(k.previous_tile < 0) | (k.previous_tile // tiles_per_block != which_rows),
-        )
-        epilogue = self.epilogue.emit(k, branch.epilogue)
-        add_up(block)
-
-        output = branch.output.of(self.epilogue.expression.dtype)
-        correct = self.arithmetic.correction(k, branch.corrections)
+        k.run_first(a.add_up)
+        block = find_block(k, a, self.arithmetic.sums, self.arithmetic.panels)
+        epilogue, first = self.epilogue.emit(k, block.branch.epilogue), block.first_column
+        output = block.branch.output.of(self.epilogue.expression.dtype)
+        correct = self.arithmetic.correction(k, block.branch.corrections)
         # Two registers at a time let the long chains of an activation overlap.
         wide = 2 * k.lanes
         for row in k.range(block.rows):
-            position = batch * rows + first_row + row
-            finish, target = epilogue(position), output + position * columns
-            source = block.sums + (row * block.stride - first_column)
-            for column, lanes in k.vectors(first_column, first_column + breadth, wide):
-                target.prefetch(column + _ROWS_AHEAD * columns, write=True)
+            position = block.first_row + row
+            finish, target = epilogue(position), output + position * a.columns
+            source = block.sums + (row * block.stride - first)
+            for column, lanes in k.vectors(first, first + block.columns, wide):
+                target.prefetch(column + _ROWS_AHEAD * a.columns, write=True)
                 product = correct(source.load(column, wide), column, lanes)
                 target.store(column, finish(column, lanes, product), lanes)
 
-    def _add_up(self, k: TileCode, block: Block) -> None:
+
+@dataclass(frozen=True)
+class MultiplyBlocks:
+    """Sums a tile's block for `FinishBlocks`."""
+
+    arithmetic: Arithmetic
+
+    def emit(self, k: TileCode, a: ProductArguments) -> None:
+        block = find_block(k, a, self.arithmetic.sums, self.arithmetic.panels)
         with k.when((block.rows == 1) & (block.panels > 1)):
             self._add_up_row(k, block)
         with k.otherwise():

@@ -12,6 +12,7 @@ from gerund.drivers.cpu.kernels.matmul import strassen
 from gerund.drivers.cpu.kernels.matmul.bfloat16 import PairDot, pack_pairs, pair_dot
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Branch,
+    FinishBlocks,
     MultiplyBlocks,
     Problem,
     plan_blocks,
@@ -88,9 +89,9 @@ class MatMul:
             self._stage_panels = context.compile(StagePanels(right, form.transpose_b))
         self._epilogue = RowExpression.of(form.epilogue, node)
         arithmetic = FloatArithmetic(right if weights and not dot else FLOAT32, dot=dot)
-        spec = MultiplyBlocks(arithmetic, self._epilogue)
-        self._multiply = context.compile(spec)
-        self._strassen = context.compile(strassen.MultiplyByStrassen(spec)) if is_large else None
+        self._finish = context.compile(FinishBlocks(arithmetic, self._epilogue))
+        self._multiply = context.compile(MultiplyBlocks(arithmetic))
+        self._strassen = context.compile(strassen.MultiplyByStrassen()) if is_large else None
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
@@ -163,15 +164,15 @@ class MatMul:
             pays = strassen.pays(self._context, problem._replace(rows=output[-2]))
         if self._strassen and may_hold(pays):
             tiles, arguments, needed = strassen.plan_strassen(
-                self._context, problem, output[-2], source, branches
+                self._context, self._strassen, problem, output[-2], source, branches
             )
             thread_bytes = needed * pays
-            phases.append(self._strassen.phase(tiles * pays, arguments))
+            phases.append(self._finish.phase(tiles * pays, arguments))
         if may_hold(is_plain := pays == 0):
             blocks = plan_blocks(self._context, count, problem)
             thread_bytes += blocks.sums_bytes(self._context) * is_plain
-            product = product_arguments(problem, blocks, source, branches, offsets)
-            phases.append(self._multiply.phase(count * blocks.tiles(problem) * is_plain, product))
+            product = product_arguments(self._multiply, problem, blocks, source, branches, offsets)
+            phases.append(self._finish.phase(count * blocks.tiles(problem) * is_plain, product))
         return CpuLaunch(phases, scratch_bytes, thread_bytes)
 
 

@@ -12,6 +12,7 @@ from gerund.drivers.cpu.dsl import Lanes, Val
 from gerund.drivers.cpu.kernel import Context, CpuLaunch, Known, Shapes
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Branch,
+    FinishBlocks,
     MultiplyBlocks,
     Problem,
     plan_blocks,
@@ -89,7 +90,8 @@ class IntegerMatMul:
                 StageRows(dtype_of(node), dot.left, shift=arithmetic.shift)
             )
         self._epilogue = RowExpression.of(form.epilogue, node)
-        self._multiply = context.compile(MultiplyBlocks(arithmetic, self._epilogue))
+        self._finish = context.compile(FinishBlocks(arithmetic, self._epilogue))
+        self._multiply = context.compile(MultiplyBlocks(arithmetic))
 
     def bind(self, inputs: Shapes, outputs: Shapes, known: Known) -> CpuLaunch | None:
         a, b, output = inputs[0], inputs[1], outputs[0]
@@ -133,8 +135,10 @@ class IntegerMatMul:
         problem = Problem(rows, columns, steps, panel_size, len(self._packed))
         blocks = plan_blocks(self._context, 1, problem)
         unbatched = index_map((), (), 0)
-        product = product_arguments(problem, blocks, source, branches, (unbatched, unbatched))
-        phases.append(self._multiply.phase(blocks.tiles(problem), product))
+        product = product_arguments(
+            self._multiply, problem, blocks, source, branches, (unbatched, unbatched)
+        )
+        phases.append(self._finish.phase(blocks.tiles(problem), product))
         scratch_bytes = rows * steps * 4 if self._stage else 0
         return CpuLaunch(phases, scratch_bytes, blocks.sums_bytes(self._context))
 

@@ -119,6 +119,7 @@ class RegisterTile:
         k = self._k
         stride = self.vectors * k.lanes
         rows = [Pointer.at(pinned(row.address), row.dtype) for row in rows]
+        prefetch = prefetch and prefetch._replace(step=pinned(prefetch.step))
 
         def step(i: Val, ahead: int) -> None:
             at = panel + i * stride + ahead * stride

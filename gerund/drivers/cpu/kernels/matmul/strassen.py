@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gerund.drivers.cpu.arguments import Arguments, Integer, Ref
+from gerund.drivers.cpu.arguments import Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, reduce, select
-from gerund.drivers.cpu.kernel import Context, thread_areas
+from gerund.drivers.cpu.kernel import Context, Function, thread_areas
 from gerund.drivers.cpu.kernels.matmul.blocks import (
     Block,
     Blocking,
     Branch,
-    MultiplyBlocks,
     Problem,
     ProductArguments,
     chunk_bytes,
     even_share,
+    find_block,
     most_rows,
     product_arguments,
 )
@@ -69,22 +69,6 @@ def _quarters(p: list[Val]) -> tuple[tuple[Val, Val], ...]:
     return ((p[4] - p[0]) - (p[3] + p[6]), p[2] + p[4]), (p[1] - p[3], p[0] + p[1] + (p[2] + p[5]))
 
 
-class StrassenAreas(Arguments):
-    """Where each area starts in a thread's scratch memory, in floats. The sums come first."""
-
-    sums: Integer
-    difference: Integer
-    products: Integer
-    staged: Integer
-    magnitudes: Integer
-    scales: Integer
-
-
-class StrassenArguments(Arguments):
-    product: ProductArguments
-    areas: StrassenAreas
-
-
 def suits(weights: Array) -> bool:
     """Whether a [depth, columns] matrix is large and even enough to keep its accuracy."""
     if weights.ndim != 2 or weights.dtype != FLOAT32 or len(weights) % (2 * _RUN):
@@ -108,8 +92,13 @@ def pays(context: Context, problem: Problem) -> bool:
 
 
 def plan_strassen(
-    context: Context, problem: Problem, length: int, left: Ref, branches: Sequence[Branch]
-) -> tuple[int, StrassenArguments, int]:
+    context: Context,
+    add_up: Function[ProductArguments],
+    problem: Problem,
+    length: int,
+    left: Ref,
+    branches: Sequence[Branch],
+) -> tuple[int, ProductArguments, int]:
     """The tiles, arguments and scratch bytes of a thread, for sequences of `length` rows."""
     # No pair of rows spans two sequences of even length. Others are each a matrix of their own.
     rows = pick(length % 2 == 0, problem.rows, length)
@@ -134,8 +123,8 @@ def plan_strassen(
         IndexMap(runs=[], outermost_stride=rows * problem.depth),
         IndexMap(runs=[], outermost_stride=0),
     )
-    product = product_arguments(problem, blocking, left, branches, offsets)
-    arguments = StrassenArguments(product=product, areas=StrassenAreas(**starts))
+    areas = [starts[name] for name in _Areas._fields]
+    arguments = product_arguments(add_up, problem, blocking, left, branches, offsets, areas)
     return count * blocking.tiles(problem), arguments, size
 
 
@@ -150,32 +139,24 @@ class _Areas(NamedTuple):
 
 @dataclass(frozen=True)
 class MultiplyByStrassen:
-    blocks: MultiplyBlocks
+    """Sums a tile's block for `FinishBlocks`."""
 
-    def emit(self, k: TileCode, a: StrassenArguments) -> None:
-        def add_up(block: Block) -> None:
-            code = _Strassen(k, block, a.areas)
-            with k.when(block.has_new_rows):
-                code.measure_rows()
-                code.stage_rows()
-            code.multiply()
-            code.combine()
-            code.redo_infinite_rows()
-
-        self.blocks.emit_around(k, a.product, add_up)
+    def emit(self, k: TileCode, a: ProductArguments) -> None:
+        block = find_block(k, a, FLOAT32, FLOAT32)
+        starts = a.areas.exactly(len(_Areas._fields))
+        code = _Strassen(k, block, _Areas(*(k.thread_scratch(FLOAT32) + i for i in starts)))
+        with k.when(block.has_new_rows):
+            code.measure_rows()
+            code.stage_rows()
+        code.multiply()
+        code.combine()
+        code.redo_infinite_rows()
 
 
 class _Strassen:
-    def __init__(self, k: TileCode, block: Block, starts: StrassenAreas) -> None:
+    def __init__(self, k: TileCode, block: Block, areas: _Areas) -> None:
         self.k, self.block, self.width = k, block, panel_width(k.machine)
-        scratch = k.thread_scratch(FLOAT32)
-        self.areas = _Areas(
-            difference=scratch + starts.difference,
-            products=scratch + starts.products,
-            staged=scratch + starts.staged,
-            magnitudes=(scratch + starts.magnitudes).view(INT32),
-            scales=scratch + starts.scales,
-        )
+        self.areas = areas._replace(magnitudes=areas.magnitudes.view(INT32))
         # Pairs of rows go into tiles of two heights, the taller first, which may cover a few more.
         self.pairs = block.rows.ceil_div(2)
         self.tiles = self.pairs.ceil_div(TILE_ROWS)
