@@ -156,16 +156,31 @@ class AttendMany(_AttentionSpec):
                 source = head.query.start + (first + row) * head.query.stride
                 for i, lanes in k.vectors(0, head.depth):
                     queries.store(row * head.depth + i, source.load(i, lanes))
-            _multiply(k, queries, head.depth, rows, keys, head.depth, head.keys, scores, stride)
-            for row in k.range(rows):
-                finish = scores_at(head.index * head.queries + first + row)
-                factors[row] = self._keep_scores(k, scores + row * stride, head.keys, finish)
-            for row in k.range(rows):
-                head.fetch_next(k, first + row)
-                factors[row] = self._weigh(k, scores + row * stride, head.keys, factors[row])
-            _multiply(
-                k, scores, stride, rows, values, head.keys, head.features, results, result_stride
-            )
+            # One loop makes both products, so that their code is compiled once.
+            for turn in k.range(2):
+                is_first = turn == 0
+                _multiply(
+                    k,
+                    left=queries.where(is_first, scores),
+                    left_stride=select(is_first, head.depth, stride),
+                    rows=rows,
+                    panels=keys.where(is_first, values),
+                    depth=select(is_first, head.depth, head.keys),
+                    columns=select(is_first, head.keys, head.features),
+                    target=scores.where(is_first, results),
+                    target_stride=select(is_first, stride, result_stride),
+                )
+                with k.when(is_first):
+                    for row in k.range(rows):
+                        finish = scores_at(head.index * head.queries + first + row)
+                        factors[row] = self._keep_scores(
+                            k, scores + row * stride, head.keys, finish
+                        )
+                    for row in k.range(rows):
+                        head.fetch_next(k, first + row)
+                        factors[row] = self._weigh(
+                            k, scores + row * stride, head.keys, factors[row]
+                        )
             for row in k.range(rows):
                 target = head.output.start + (first + row) * head.output.stride
                 for i, lanes in k.vectors(0, head.features):
@@ -238,13 +253,15 @@ def _dot_with_rows(
     k: TileCode, vector: Pointer, matrix: _Matrix, rows: Val, length: Val, target: Pointer
 ) -> None:
     """The target is filled up to whole vectors."""
+    sums = k.stack(FLOAT32, k.lanes * k.lanes)
     for first in k.range(0, rows, k.lanes):
-        sums = [k.variable(k.zeros()) for _ in range(k.lanes)]
-        for lane, total in enumerate(sums):
+        for lane in k.range(k.lanes):
             row = matrix.start + (first + lane).at_most(rows - 1) * matrix.stride
+            total = k.variable(k.zeros())
             for i, lanes in k.vectors(0, length, unroll=4):
                 total.value = fma(vector.load(i, lanes), row.load(i, lanes), total.value)
-        first_part, *parts = transpose([total.value for total in sums])
+            sums.store(lane * k.lanes, total.value)
+        first_part, *parts = transpose([sums.load(i * k.lanes, k.lanes) for i in range(k.lanes)])
         target.store(first, sum(parts, first_part))
 
 
