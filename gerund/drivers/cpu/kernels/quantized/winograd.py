@@ -32,8 +32,6 @@ from gerund.plan.tasks import Sizes
 # The sides of a patch of the output, and of the input that it reads.
 _OUT, _IN = 4, 6
 _POINTS = _IN * _IN
-# The last row is a quarter of its true size, which `_from_points` makes up for.
-_FILTER_TRANSFORM = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 6))
 _INVERSE_OF_NINE = pow(9, -1, 1 << 32)
 _LARGEST_SUM = (1 << 25) - 1
 
@@ -59,6 +57,13 @@ def _to_points(d: Sequence[Val]) -> list[Val]:
 def _from_points(m: Sequence[Val]) -> list[Val]:
     a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [m[0] + a + c, b + d * 2, a + c * 4, b + d * 8 + m[5] * 4]
+
+
+def _filter_points(taps: Array) -> Array:
+    """Along axis 1. `_from_points` makes up for the last being a quarter of its true size."""
+    a, b, c = taps.swapaxes(0, 1)
+    near, far = a + c, a + 4 * c
+    return np.stack([6 * a, -4 * (near + b), -4 * (near - b), far + 2 * b, far - 2 * b, 6 * c], 1)
 
 
 class WinogradArguments(Arguments):
@@ -204,11 +209,10 @@ class Winograd:
 
 
 def _arrange(filters: Filters, width: int) -> Array:
-    """float32 holds these sums exactly, and has a fast product."""
-    transform = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM).astype(FLOAT32)
     pairs = filters.centred().view(INT32).reshape(-1, width, 9, filters.channels // 2)
     taps = np.ascontiguousarray(pairs.transpose(0, 2, 3, 1)).view(np.int16)
-    return np.stack([(transform @ p.reshape(9, -1).astype(FLOAT32)).astype(np.int16) for p in taps])
+    lines = _filter_points(taps.reshape(len(taps), 3, -1))
+    return _filter_points(lines.reshape(len(taps) * _IN, 3, -1))
 
 
 def suits_winograd(filters: Filters, output: Shape, context: Context) -> bool:
