@@ -35,9 +35,6 @@ class CpuDriver:
         self.run_sizes = self._resources.sizes.run
         # Workers must end before their code is freed, also if nobody closes the driver.
         self._close = weakref.finalize(self, self._resources.close)
-        # So that neither a plan nor a first subscriber waits for the compiler.
-        self._resources.context.compile(strided.CopyBytes())
-        statistics.compile_for(self._resources.context, FLOAT32)
 
     def supports(self, node: Node) -> bool:
         return any(family.supports(node) for family in FAMILIES)
@@ -54,7 +51,10 @@ class CpuDriver:
             prepared = (family.prepare(node, self._resources.context) for family in families)
             if kernel := next(filter(None, prepared), None):
                 kernels[node] = kernel
-        for dtype in statistics.TYPES & {v.dtype for node in nodes for v in node.outputs if v}:
+        # So that neither a plan nor a first subscriber waits for the compiler.
+        self._resources.context.compile(strided.CopyBytes())
+        dtypes = {FLOAT32, *(value.dtype for node in nodes for value in node.outputs if value)}
+        for dtype in statistics.TYPES & dtypes:
             statistics.compile_for(self._resources.context, dtype)
         return kernels
 
