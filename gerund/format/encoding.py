@@ -1,9 +1,9 @@
 """A compiled model as a header message and the arrays that follow it."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from gerund.errors import Code, GerundError
 from gerund.format.generated import gem_pb2
@@ -40,7 +40,8 @@ class _Encoder:
         self.header = gem_pb2.Model()
         self.blobs: list[Array] = []
         self._size = 0
-        self._offsets: dict[bytes, int] = {}
+        # By the hash of its bytes: a blob and its offset.
+        self._placed: dict[bytes, tuple[Array, int]] = {}
         self._tensors: dict[tuple[object, ...], int] = {}
         # The two graphs share most arrays, which need hashing only once.
         self._seen: dict[int, int] = {}
@@ -124,9 +125,12 @@ class _Encoder:
 
     def _offset(self, array: Array) -> int:
         blob = np.ravel(array).view(np.uint8)
-        digest = hashlib.sha256(blob.data).digest()
-        if digest not in self._offsets:
-            self._offsets[digest] = self._size
+        digest = xxhash.xxh3_128_digest(blob.data)
+        earlier, offset = self._placed.get(digest, (None, 0))
+        # The hash is quick, but a model could be made to collide in it.
+        if earlier is None or not np.array_equal(earlier, blob):
+            offset = self._size
+            self._placed[digest] = blob, offset
             self._size += aligned(blob.size)
             self.blobs.append(blob)
-        return self._offsets[digest]
+        return offset

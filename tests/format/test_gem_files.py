@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 
 import gerund
 from gerund import cache
@@ -79,6 +80,16 @@ def test_identical_weights_are_stored_once(path):
     b.output("z", b.op("Add", x, b.op("Reshape", weights, np.array([2, -1]))))
     write_gem(compile_model(b.build()), path)
     assert path.stat().st_size < 1.01 * weights.nbytes
+
+
+def test_weights_whose_hashes_collide_stay_apart(path, monkeypatch):
+    monkeypatch.setattr(xxhash, "xxh3_128_digest", lambda _: b"")
+    builder, weights = GraphBuilder("g"), [np.float32([1, 2]), np.float32([1, 3])]
+    for name, array in zip("ab", weights, strict=True):
+        builder.output(name, builder.constant(array))
+    write_gem(compile_model(builder.build()), path)
+    found = [value.constant for value in read_gem(path).graph.outputs.values()]
+    np.testing.assert_array_equal(found, weights)
 
 
 def test_reading_does_not_import_onnx():
