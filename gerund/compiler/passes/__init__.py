@@ -9,6 +9,7 @@ from gerund.compiler.passes.containers import CONTAINERS
 from gerund.compiler.passes.control_flow import CONTROL_FLOW
 from gerund.compiler.passes.dead_code import DEAD_CODE
 from gerund.compiler.passes.dimension_adjust import DIMENSION_ADJUST
+from gerund.compiler.passes.flattened_softmax import FLATTENED_SOFTMAX
 from gerund.compiler.passes.quantized_operators import QUANTIZED_OPERATORS
 from gerund.compiler.passes.row_gathers import ROW_GATHERS
 from gerund.compiler.passes.shapes import SHAPES
@@ -26,6 +27,7 @@ PIPELINE = (
     COMMON_SUBEXPRESSIONS,
     SHAPES,
     DIMENSION_ADJUST,
+    FLATTENED_SOFTMAX,
     ROW_GATHERS,
     QUANTIZED_OPERATORS,
     CLASSICAL_OPERATORS,
