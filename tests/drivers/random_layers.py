@@ -8,6 +8,8 @@ import random
 
 import numpy as np
 
+from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
+from gerund.drivers.cpu.machine import Machine
 from gerund.graph import GraphBuilder
 from gerund.ops import infer_node
 
@@ -107,7 +109,8 @@ def dense(s, x):
 
 
 def large_dense(s, x):
-    depth, columns = x.shape[2], s.pick(384, 403)
+    # Strassen's product is chosen by the number of panels, whose width follows the vectors'.
+    depth, columns = x.shape[2], 24 * panel_width(Machine.host()) + s.pick(0, 19)
     y = s.op("MatMul", x, s.weights(depth, columns, inputs=depth))
     s.output(y)
     return s.op("Slice", y, s.ints(-19), s.ints(_END), s.ints(2))
