@@ -41,15 +41,14 @@ class Assumptions:
                 if isinstance(dim, Symbol) and dim.name:
                     axes.setdefault(dim.name, []).append((value.name, axis))
         self._namesakes = {name: found for name, found in axes.items() if len(found) > 1}
-        # Many requests have the shapes of the one before, and a decoder has dozens of inputs.
-        self._accepted: Mapping[str, Sizes] | None = None
+        self._pairs = [(*found[0], *other) for found in axes.values() for other in found[1:]]
 
     def __bool__(self) -> bool:
         return bool(self._weights or self._namesakes)
 
     def departures(self, shapes: Mapping[str, Sizes]) -> Departures | None:
         """None if a request with inputs of these shapes is as assumed. Any may be missing."""
-        if shapes == self._accepted:
+        if self._weights.isdisjoint(shapes) and self._pairs_agree(shapes):
             return None
         known = self._default_shapes | dict(shapes)
         sizes = frozenset(
@@ -58,10 +57,17 @@ class Assumptions:
             if len({known[x][axis] for x, axis in axes if axis < len(known.get(x, ()))}) > 1
         )
         weights = self._weights.intersection(shapes)
-        if sizes or weights:
-            return Departures(sizes, weights)
-        self._accepted = dict(shapes)
-        return None
+        return Departures(sizes, weights) if sizes or weights else None
+
+    def _pairs_agree(self, shapes: Mapping[str, Sizes]) -> bool:
+        """The quick answer, for a request that has all its inputs."""
+        try:
+            for one, axis, other, others_axis in self._pairs:
+                if shapes[one][axis] != shapes[other][others_axis]:
+                    return False
+        except LookupError:
+            return False
+        return True
 
 
 def with_constant_weights(compiled: CompiledModel) -> CompiledModel:
