@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -96,11 +97,10 @@ def _compare_when_new(setting: Setting, path: Path, block: Callable[[Remote, boo
 
 def _extra_seconds(infer: Infer, pairs: int) -> list[float]:
     """Lengths are short, so that noise hides little. A plan remembers only the latest one."""
-    extra = []
-    for length in (4 + turn % 9 for turn in range(pairs)):
-        request = [sample_inputs("minilm", 1, length)]
-        extra.append(_seconds(infer, request) - _seconds(infer, request))
-    return extra
+    # Made beforehand: after a pause, any request takes longer.
+    requests = [[sample_inputs("minilm", 1, length)] for length in range(4, 13)]
+    turns = islice(cycle(requests), pairs)
+    return [_seconds(infer, request) - _seconds(infer, request) for request in turns]
 
 
 def _memory_over_shapes(setting: Setting) -> str:
