@@ -19,6 +19,7 @@ import numpy as np
 import onnx.parser
 import trio
 
+from benchmarks.footprint import resident_bytes
 from benchmarks.models import model_path, sample_inputs
 from benchmarks.soak_clients import CLIENTS
 from gerund.cache import cache_directory
@@ -39,11 +40,6 @@ SHARE_GIVEN_UP = 0.005
 ALLOWED_GROWTH_MB = 20
 
 
-def resident_mb(pid: int) -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
 def footprint(daemon: Daemon) -> tuple[float, int]:
     """Resident MB and open descriptors of the daemon and its workers, with no client connected."""
     with daemon.client() as client:
@@ -55,7 +51,7 @@ def footprint(daemon: Daemon) -> tuple[float, int]:
         opened = [path.readlink() for pid in pids for path in Path(f"/proc/{pid}/fd").iterdir()]
         # A worker has its cache entry open only if an earlier load made one.
         descriptors = sum(not path.is_relative_to(cache_directory("models")) for path in opened)
-        return sum(map(resident_mb, pids)), descriptors
+        return sum(map(resident_bytes, pids)) / 1e6, descriptors
 
 
 class Soak:
@@ -75,7 +71,7 @@ class Soak:
                 nursery.start_soon(self.client, front, last)
             await self.disturb(np.linspace(self.sent, last, disturbances + 2)[1:-1])
             await self.until_sent(last - self.clients)
-            self.megabytes.append(resident_mb(self.daemon.pid))
+            self.megabytes.append(resident_bytes(self.daemon.pid) / 1e6)
 
     async def until_sent(self, count: float) -> None:
         while self.sent < count:  # noqa: ASYNC110
