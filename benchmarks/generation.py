@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +23,7 @@ from gerund_client import Client
 from tests.http.http_daemon import HttpDaemon
 
 SHORT_PROMPT, LONG_PROMPT, TOKENS, CLIENTS = 8, 512, 100, 8
-MOST_ROUNDS = 3
+MOST_ROUNDS, PAIRS = 3, 11
 HIDDEN_STATE = "/model/layers.15/input_layernorm/output_3"
 # Banned, so that every answer is as long as asked.
 STOP_TOKENS = (0, 2)
@@ -57,13 +58,32 @@ def generation(setting: Setting) -> Iterator[str]:
             watcher.result()
             return seconds
 
-        blocks = {"eight": partial(timed, "Gerund", SHORT_PROMPT, TOKENS, CLIENTS)}
+        blocks = {}
         for name in engines:
             timed(name, LONG_PROMPT // 4, 4)
             blocks[f"{name} prompt"] = partial(timed, name, LONG_PROMPT, 1)
             blocks[name] = partial(timed, name, SHORT_PROMPT, TOKENS)
-        seconds = alternate(blocks | {"watched": watched}, min(setting.rounds, MOST_ROUNDS))
+        seconds = alternate(blocks, min(setting.rounds, MOST_ROUNDS))
+        eight = partial(timed, "Gerund", SHORT_PROMPT, TOKENS, CLIENTS)
+        crowded, looked_at = (_ratios(block, blocks["Gerund"]) for block in (eight, watched))
     yield from _table(seconds, [name for name in engines if name != "Gerund"])
+    high, middle, low = (CLIENTS / ratio for ratio in crowded)
+    yield f"{CLIENTS} clients get {middle:.2f}× ({low:.2f} to {high:.2f}) one's tokens a second."
+    low, middle, high = (ratio - 1 for ratio in looked_at)
+    yield f"One layer's hidden state on every token costs {middle:.1%} ({low:.1%} to {high:.1%})."
+
+
+def _ratios(block: Callable[[], float], plain: Callable[[], float]) -> list[float]:
+    """Quartiles of the block's time over the mean of the plain ones before and after it.
+
+    A step waits for memory, whose speed on a shared machine drifts within seconds.
+    """
+    ratios, before = [], plain()
+    for _ in range(PAIRS):
+        seconds, after = block(), plain()
+        ratios.append(2 * seconds / (before + after))
+        before = after
+    return statistics.quantiles(ratios)
 
 
 def _table(seconds: dict[str, float], peers: list[str]) -> Iterator[str]:
@@ -74,10 +94,7 @@ def _table(seconds: dict[str, float], peers: list[str]) -> Iterator[str]:
     prompt = min(seconds[f"{name} prompt"] for name in peers) / seconds["Gerund prompt"]
     yield (
         f"\nGerund makes tokens {fastest / ours:.2f}× as fast as the faster peer, and reads the "
-        f"prompt {prompt:.2f}× as fast. {CLIENTS} clients get "
-        f"{CLIENTS * TOKENS / seconds['eight']:.0f} tokens a second, "
-        f"{CLIENTS * ours / seconds['eight']:.2f}× as many as one. One layer's hidden state on "
-        f"every token costs {seconds['watched'] / ours - 1:.1%}."
+        f"prompt {prompt:.2f}× as fast."
     )
 
 
