@@ -51,9 +51,13 @@ def generation(setting: Setting) -> Iterator[str]:
         def timed(name: str, prompt: int, tokens: int, clients: int = 1) -> float:
             return engines[name].call(_seconds, next(seeds), prompt, tokens, clients)
 
-        def watched() -> float:
+        def watched(*, is_new: bool) -> float:
+            """A subscriber's first request also puts the taps into the plans."""
             watcher.call(_Watcher.subscribe)
-            watcher.start(_Watcher.read, SHORT_PROMPT + TOKENS - 1)
+            earlier = 0 if is_new else SHORT_PROMPT + 1
+            watcher.start(_Watcher.read, earlier + SHORT_PROMPT + TOKENS - 1)
+            if earlier:
+                timed("Gerund", SHORT_PROMPT, 2)
             seconds = timed("Gerund", SHORT_PROMPT, TOKENS)
             watcher.result()
             return seconds
@@ -65,12 +69,20 @@ def generation(setting: Setting) -> Iterator[str]:
             blocks[name] = partial(timed, name, SHORT_PROMPT, TOKENS)
         seconds = alternate(blocks, min(setting.rounds, MOST_ROUNDS))
         eight = partial(timed, "Gerund", SHORT_PROMPT, TOKENS, CLIENTS)
-        crowded, looked_at = (_ratios(block, blocks["Gerund"]) for block in (eight, watched))
+        crowded = _ratios(eight, blocks["Gerund"])
+        looked_at = {
+            request: _ratios(partial(watched, is_new=request == "first"), blocks["Gerund"])
+            for request in ("first", "later")
+        }
     yield from _table(seconds, [name for name in engines if name != "Gerund"])
     high, middle, low = (CLIENTS / ratio for ratio in crowded)
     yield f"{CLIENTS} clients get {middle:.2f}× ({low:.2f} to {high:.2f}) one's tokens a second."
-    low, middle, high = (ratio - 1 for ratio in looked_at)
-    yield f"One layer's hidden state on every token costs {middle:.1%} ({low:.1%} to {high:.1%})."
+    for request, ratios in looked_at.items():
+        low, middle, high = (ratio - 1 for ratio in ratios)
+        yield (
+            f"One layer's hidden state on every token costs a subscription's {request} request "
+            f"{middle:.1%} ({low:.1%} to {high:.1%})."
+        )
 
 
 def _ratios(block: Callable[[], float], plain: Callable[[], float]) -> list[float]:
