@@ -27,6 +27,10 @@ class DecoderRuns(NamedTuple):
     # caches, so several steps' records cost little more than one's.
     deferred: list[Callable[[], None]]
 
+    @property
+    def is_watched_throughout(self) -> bool:
+        return any(selection.rate is None for selection in self.subscribers.selections())
+
     def shows_every_token(self, request_id: str) -> bool:
         """Whether somebody would miss the records of the cached part of this request's prompt."""
         return any(

@@ -23,7 +23,8 @@ from gerund_daemon.worker.reclaiming import Reclaimer
 # Waking the daemon and the clients takes a core from the model, so quick steps are reported
 # together. A first token and an answer never wait. An empty report restarts the run limit.
 _SECONDS_BETWEEN_REPORTS = 0.025
-# With more requests than this, reports come half as often, since each wakes all their clients.
+# Reports come half as often with more requests than this, or with records of every step: each
+# wakes more readers, and more code that the steps have driven out of the processor's caches.
 _FEW_REQUESTS = 4
 
 
@@ -87,8 +88,8 @@ class Generator:
         now = time.monotonic()
         if self._requests and not self.is_urgent and now < self._report_by:
             return []
-        is_crowded = len(self._requests) > _FEW_REQUESTS
-        self._report_by = now + _SECONDS_BETWEEN_REPORTS * (2 if is_crowded else 1)
+        is_costly = len(self._requests) > _FEW_REQUESTS or self._runs.is_watched_throughout
+        self._report_by = now + _SECONDS_BETWEEN_REPORTS * (2 if is_costly else 1)
         report = {"items": list(self._items.items()), "tokens": dict(self._tokens)}
         report |= {"usage": self._usage(), "plan_cache": self._model.plan_cache()}
         frames: list[Answer] = [({"generated": report}, ()), *self._answers]
