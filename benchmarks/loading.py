@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tests.daemon.harness import Daemon
 MODELS = ("minilm", "resnet50-qdq", "distilgpt2")
 # Long enough for the daemon to have a spare worker again.
 PAUSE_SECONDS = 3
+MOST_ROUNDS = 3
 
 GERUND = """
 import sys
@@ -48,13 +49,25 @@ def first_answer(setting: Setting) -> Iterator[str]:
             np.savez(inputs, **sample_inputs(name.removesuffix("-qdq"), length=16))
             arguments = (model_path(name), inputs, setting.threads)
             ours = partial(_load_and_unload, daemon, env, *arguments)
-            shutil.rmtree(cache, ignore_errors=True)
-            cold = ours()
-            blocks = {"warm": ours, "peer": partial(_seconds, ONNXRUNTIME, {}, *arguments)}
-            times = alternate(blocks, setting.rounds)
+            # Each block leaves the cache warm, and an empty one comes first.
+            blocks = {
+                "cold": partial(_after_removing, (cache, daemon.state_dir / "recent"), ours),
+                "warm": ours,
+                "peer": partial(_seconds, ONNXRUNTIME, {}, *arguments),
+            }
+            times = alternate(blocks, min(setting.rounds, MOST_ROUNDS))
             peer = times["peer"]
-            cells = (f"{seconds:.2f} s, {seconds / peer:.1f}×" for seconds in (times["warm"], cold))
+            cells = (
+                f"{seconds:.2f} s, {seconds / peer:.1f}×"
+                for seconds in (times["warm"], times["cold"])
+            )
             yield f"| {name} | {peer:.2f} s | {' | '.join(cells)} |"
+
+
+def _after_removing(folders: Iterable[Path], block: Callable[[], float]) -> float:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    return block()
 
 
 def _load_and_unload(daemon: Daemon, env: Mapping[str, str], *arguments: Path | int) -> float:
