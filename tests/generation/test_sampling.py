@@ -54,6 +54,13 @@ def test_penalties_count_the_tokens_that_were_made(options, tokens):
     assert logits.tolist() == [2, 1, 0]
 
 
+def test_a_token_that_is_biased_and_penalised_keeps_its_logit():
+    logits = np.array([0.1, 1, 0], np.float32)
+    choosing = sampler(temperature=0, logit_bias={0: 2}, frequency_penalty=0.7)
+    assert [choosing.choose(logits) for _ in range(3)] == [0, 0, 1]
+    assert logits.tolist() == np.float32([0.1, 1, 0]).tolist()
+
+
 @pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 1], [-np.inf, -np.inf]])
 def test_no_token_is_drawn_from_spoilt_logits(logits):
     with fails("non_finite", "the logits hold"):
