@@ -48,8 +48,8 @@ def test_the_cache_limit_bounds_a_prompt_and_an_answer(client, small):
 
 
 def test_a_results_choices_are_a_payload_within_max_held_bytes(daemon, client, models):
-    scored = {"prompt": [1], "max_tokens": 20, "logprobs": 5, **GREEDY}
-    with limited(daemon, max_held_bytes=50_000):
+    scored = {"prompt": [1], "max_tokens": 20, "logprobs": 20, **GREEDY}
+    with limited(daemon, max_held_bytes=500_000):
         load(daemon, models["grouped"], "held")
     with Raw(daemon) as raw:
         raw.send(generation_call("held", n=2, **scored) | {"id": 1})
@@ -57,7 +57,7 @@ def test_a_results_choices_are_a_payload_within_max_held_bytes(daemon, client, m
     assert len(msgpack.packb(reply.header)) < 500 < len(reply.payload)
     choices = msgpack.unpackb(reply.payload)
     assert [(choice["index"], len(choice["logprobs"])) for choice in choices] == [(0, 20), (1, 20)]
-    with fails("resource_exhausted", "of the 128 choices.*max_held_bytes is 50000"):
+    with fails("resource_exhausted", "of the 128 choices.*max_held_bytes is 500000"):
         client.generate("held", n=128, **scored)
     assert usage(client, "held")["cache_bytes"] == 0
     client.unload("held")
