@@ -24,6 +24,10 @@ def file_name_part(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name[-_LONGEST_NAME:])
 
 
+def is_dump(folder: Path) -> bool:
+    return (folder / INDEX).is_file()
+
+
 class DumpFolder:
     """Files are numbered, so they cannot collide. An earlier dump is never overwritten."""
 
@@ -31,7 +35,7 @@ class DumpFolder:
         self._folder = folder
         self._count = 0
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / INDEX).exists() and (folder / INDEX).stat().st_size:
+        if is_dump(folder) and (folder / INDEX).stat().st_size:
             message = f"{folder} holds a dump already; choose another folder or remove it"
             raise GerundError(Code.ALREADY_EXISTS, message)
         self._index = (folder / INDEX).open("w", encoding="ascii", buffering=1)

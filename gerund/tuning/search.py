@@ -171,7 +171,11 @@ class _Search:
         for number, inputs in enumerate(self._requests, 1):
             self._progress(f"Running in float32: request {number:,} of {len(self._requests):,}")
             self.runs += 1
-            known = self._trials.every_value(inputs)
+            try:
+                known = self._trials.every_value(inputs)
+            except GerundError as error:
+                message = f"the float32 model fails on request {number:,} of those given: {error}"
+                raise GerundError(error.code, message) from None
             self._answers.append(self._trials.outputs_from(known, ()))
             for name in peaks:
                 array = known.get(values[name], values[name].constant if number == 1 else None)

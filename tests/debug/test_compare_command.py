@@ -3,10 +3,12 @@ import re
 import numpy as np
 import pytest
 
+from gerund.format.recording import RecordingWriter
+from gerund.wire.exchanges import Exchange
 from gerund.wire.records import Record
 from gerund_client.cli.debug.differences import difference
 from tests.cli.gectl import gectl
-from tests.debug.networks import half_inputs, half_precision, save, transformer
+from tests.debug.networks import half_inputs, half_precision, image, save, transformer
 from tests.runtime.support import parse
 
 
@@ -62,5 +64,21 @@ def test_the_measures():
 
 def test_sides_that_cannot_be_compared(tmp_path):
     path = save(transformer(), tmp_path / "net")
-    assert "not a whole dump" in gectl("compare", path, tmp_path, "--random", status=1).err
-    assert "needs an ONNX file" in gectl("compare", tmp_path, "onnxruntime", status=1).err
+    (empty := tmp_path / "empty").mkdir()
+    assert "not a whole dump" in gectl("compare", path, empty, "--random", status=1).err
+    assert "needs an ONNX file" in gectl("compare", empty, "onnxruntime", status=1).err
+
+
+def test_a_model_s_folder_is_a_side_and_a_recording_is_its_input(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    save(transformer(), folder / "model")
+    writer = RecordingWriter(traffic := tmp_path / "traffic")
+    for batch in (1, 2, 3):
+        writer.add(Exchange(image(batch), {}))
+    shown = gectl("compare", folder, "--inputs", traffic).out
+    assert "folder on cpu against folder on ONNX Runtime" in shown
+    assert "the first of 3 recorded requests; --check compares them all" in shown
+    assert "worst of 3 requests" in gectl("compare", folder, "--inputs", traffic, "--check").out
+    changed = save(transformer(nudge=0.05), tmp_path / "changed")
+    assert "diverge: MatMul" in gectl("compare", changed, folder, "--inputs", traffic).out
+    assert "goes after --inputs" in gectl("compare", changed, traffic, status=2).err

@@ -200,3 +200,32 @@ def test_inputs_that_do_not_fit_and_overwriting_the_model_are_refused(tmp_path):
     path = tmp_path / "model.onnx"
     options = ("--to", "int8", "--tolerance", 1, "--inputs", tmp_path / "traffic", "-o", path)
     assert "would overwrite" in gectl("tune", path, *options, status=2).err
+
+
+def test_a_request_that_cannot_run_is_named(tmp_path):
+    text = "net (int64[n] i) => (float[n, 16] y) { y = Gather(table, i) }"
+    model, requests = with_weights(text, table=normal(0, 4, 16)), [{"i": np.array([3])}]
+    failure = tune(tmp_path, model, "int8", 0.1, [*requests, {"i": np.array([4])}], status=1).err
+    assert "fails on request 2 of those given" in failure and "index 4" in failure
+    options = ("--to", "int8", "--tolerance", 1, "--inputs", tmp_path / "traffic")
+    other = save(with_an_outlier(), tmp_path / "other")
+    failure = gectl("tune", other, *options, "-o", tmp_path / "out.onnx", status=1).err
+    assert "traffic: the model has no input 'i'" in failure
+
+
+def test_a_folder_stands_for_its_onnx_file_and_a_gem_for_none(tmp_path):
+    (folder := tmp_path / "folder" / "onnx").mkdir(parents=True)
+    source, gem = save(with_an_outlier(), folder / "float"), tmp_path / "model.gem"
+    np.savez(tmp_path / "in.npz", **ROWS[0])
+
+    def convert(model, output, status):
+        options = ("--to", "fp16", "--tolerance", 0.01, "--inputs", tmp_path / "in.npz")
+        return gectl("tune", model, *options, "-o", output, status=status)
+
+    assert "would overwrite" in convert(folder.parent, source, 2).err
+    assert "with --onnx" in convert(folder.parent, folder / "tuned.onnx", 0).out
+    assert error_under_onnxruntime(tuned(folder), with_an_outlier(), ROWS[:1]) < 0.01
+    assert "path instead: onnx/float.onnx, onnx/tuned.onnx" in convert(folder.parent, "x", 1).err
+    assert "the result is ONNX" in convert(source, gem, 2).err
+    gectl("compile", source, "-o", gem)
+    assert "is compiled" in convert(gem, tmp_path / "out.onnx", 2).err

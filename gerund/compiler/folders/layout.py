@@ -45,8 +45,13 @@ def list_files(folder: Path, before_reading: Callable[[Path], None]) -> list[str
         raise file_error("read", error.filename, error) from error
 
 
-def choose_onnx(files: Collection[str], wanted: str | None, source: str) -> str:
-    """The ONNX file that `wanted` names, by its path, name or stem, or else the usual one."""
+def choose_onnx(
+    files: Collection[str], wanted: str | None, source: str, how: str = "with --onnx"
+) -> str:
+    """The ONNX file that `wanted` names, by its path, name or stem, or else the usual one.
+
+    `how` tells the user the way to choose another.
+    """
     models = [
         file
         for file in files
@@ -73,7 +78,7 @@ def choose_onnx(files: Collection[str], wanted: str | None, source: str) -> str:
         problem = "several ONNX files"
     raise GerundError(
         Code.INVALID_ARGUMENT,
-        f"{source!r} has {problem}; choose one of these with --onnx: {', '.join(models)}",
+        f"{source!r} has {problem}; choose one of these {how}: {', '.join(models)}",
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import click
 
+from gerund.format.recording import Recording, is_recording
 from gerund.graph import Array
 from gerund_client.cli.app import App, command
 from gerund_client.cli.debug.comparing import Comparison, compare
@@ -24,6 +25,7 @@ from gerund_client.cli.debug.sides import (
     Side,
 )
 from gerund_client.cli.inputs import InputSources, input_options
+from gerund_client.cli.model_files import holds_model
 from gerund_client.cli.parameters import FILE, FiniteRange, device_option, optimisation_option
 from gerund_client.cli.text import counted, number_text
 
@@ -91,14 +93,17 @@ def main(
 ) -> int:
     """Run one input on two sides, and name the operator at which they part.
 
-    FILE is a model, or a folder from `gectl dump --out`. REFERENCE is another of those, an .npz of
-    PyTorch's activations by module, a device to run FILE on, or "onnxruntime". It defaults to ONNX
-    Runtime if that can run FILE, and otherwise to the emulator. Tensors are matched by name.
+    FILE is a model's file or folder, or a folder from `gectl dump --out`. REFERENCE is another of
+    those, an .npz of PyTorch's activations by module, a device to run FILE on, or "onnxruntime".
+    It defaults to ONNX Runtime if that can run FILE, and otherwise to the emulator. Tensors are
+    matched by name.
     """
     with ExitStack() as stack:
 
         def side(path: Path, device: str, level: int) -> Side:
-            if path.is_dir():
+            if is_recording(path):
+                raise click.UsageError(f"{path} is a recording, which goes after --inputs")
+            if path.is_dir() and not holds_model(path):
                 return Saved(path, step)
             return stack.enter_context(Engine(app, path, device, level))
 
@@ -112,7 +117,7 @@ def main(
             theirs = OnnxRuntime(file)
         elif not (_DEVICES.fullmatch(reference) or reference.lower().endswith(".npz")):
             theirs = side(Path(reference), reference_device or device, level)
-        elif file.is_dir():
+        elif isinstance(ours, Saved):
             raise click.UsageError("a saved dump needs a model or another dump as its REFERENCE")
         elif reference.lower().endswith(".npz"):
             theirs = Activations(Path(reference))
@@ -135,7 +140,10 @@ def main(
         | {"first": comparison.first, "html": html, "request": label, "compared": len(compared)}
     )
     _report(app, comparison, label, everything)
-    if label and not comparison.first:
+    recorded = sum(len(Recording(path)) for path in sources.bundles if path.is_dir())
+    if recorded > 1 and not check:
+        app.say(f"That is the first of {recorded:,} recorded requests; --check compares them all")
+    elif len(compared) > 1 and not comparison.first:
         app.say(f"That is the worst of {counted(len(compared), 'request')}")
     if html:
         app.say(f"Wrote {html}")

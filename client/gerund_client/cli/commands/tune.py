@@ -12,6 +12,7 @@ import click
 
 from gerund.compiler.importer import import_model
 from gerund.errors import Code, GerundError
+from gerund.format import is_gem
 from gerund.format.validation import check_tensors_in_and_out
 from gerund.graph import Array, Graph
 from gerund.runtime.signature import InputCheck, input_specs
@@ -20,6 +21,7 @@ from gerund.tuning.search import TARGETS, Kept, Tuned, tune
 from gerund_client.cli.app import App, can_redraw, command
 from gerund_client.cli.debug.following import notice
 from gerund_client.cli.inputs import InputSources
+from gerund_client.cli.model_files import onnx_file_of
 from gerund_client.cli.parameters import FILE, FiniteRange
 from gerund_client.cli.text import bytes_text, counted
 
@@ -28,7 +30,7 @@ _SECONDS_PER_LINE = 10
 
 
 @command
-@click.argument("file", metavar="MODEL.onnx", type=FILE)
+@click.argument("model", type=FILE)
 @click.option("--to", "target", type=click.Choice(TARGETS), required=True, help="The narrow type.")
 @click.option(
     "--tolerance",
@@ -56,7 +58,7 @@ _SECONDS_PER_LINE = 10
 @click.option("-o", "--output", type=FILE, required=True, metavar="OUT.onnx", help="The result.")
 def main(
     app: App,
-    file: Path,
+    model: Path,
     target: str,
     tolerance: float,
     paths: Sequence[Path],
@@ -65,10 +67,12 @@ def main(
 ) -> int:
     """Convert a float32 model to float16 or int8, but for the operators that would spoil it.
 
-    The result is standard ONNX with the same inputs and outputs. If nothing can be converted
-    within the tolerance, nothing is written and the status is 1.
+    MODEL is an ONNX file or a model's folder. The result is standard ONNX with the same inputs
+    and outputs. If nothing can be converted within the tolerance, nothing is written and the
+    status is 1.
     """
-    _check_output(file, output)
+    file = onnx_file_of(model)
+    _check_files(file, output)
     with _progress(app, f"Reading {file.name}") as doing:
         source = Source(file)
         graph = import_model(unchanged(source), None)
@@ -91,25 +95,33 @@ def main(
         return 1
     _report(app, tuned, target, len(requests))
     app.say(f"Wrote {output}, {bytes_text(size)}", bold=True)
+    if model.is_dir():
+        app.say(f"To serve it with its tokenizer, keep it in {model}, and load that with --onnx")
     return 0
 
 
-def _check_output(file: Path, output: Path) -> None:
+def _check_files(file: Path, output: Path) -> None:
     """Before the search, which may take minutes."""
+    if is_gem(file):
+        raise click.UsageError(f"{file} is compiled; tune takes the ONNX file that it came from")
+    if output.suffix == ".gem":
+        raise click.UsageError(f"the result is ONNX, so -o cannot be {output}; compile it after")
     if output.is_dir() or not output.parent.is_dir():
         raise click.UsageError(f"-o needs a file in a folder that exists, not {output}")
-    if output.exists() and output.samefile(file):
+    if output.exists() and file.exists() and output.samefile(file):
         raise click.UsageError(f"-o would overwrite the float32 model, {file}")
 
 
 def _requests(path: Path, graph: Graph) -> Iterator[dict[str, Array]]:
     check = InputCheck(graph)
-    for inputs in InputSources((), [path], False, {}, 0).read_all(input_specs(graph)):
-        try:
+    try:
+        for inputs in InputSources((), [path], False, {}, 0).read_all(input_specs(graph)):
             check.bind(inputs)
-        except GerundError as error:
-            raise GerundError(Code.INVALID_ARGUMENT, f"{path}: {error}") from None
-        yield inputs
+            yield inputs
+    except GerundError as error:
+        if str(path) in error.message.split():
+            raise
+        raise GerundError(Code.INVALID_ARGUMENT, f"{path}: {error}") from None
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from gerund.wire.records import INPUT, Record
 from gerund.wire.selection import Selection
 from gerund_client.cli.app import App
 from gerund_client.cli.debug.report_folder import Start
-from gerund_client.cli.model_files import read_model
+from gerund_client.cli.model_files import holds_model, onnx_file_of, read_model
 from gerund_client.cli.tensor_files import as_input, read_tensors
 
 ONNX_RUNTIME = "onnxruntime"
@@ -43,7 +43,7 @@ class Side(Protocol):
 
 @dataclass(frozen=True)
 class Engine:
-    """A model file, run in this process. It is loaded once, and unloaded when its block ends."""
+    """A model, run in this process. It is loaded once, and unloaded when its block ends."""
 
     app: App
     path: Path
@@ -139,7 +139,7 @@ class OnnxRuntime:
 
     @staticmethod
     def obstacle(path: Path) -> str | None:
-        if path.is_dir() or is_gem(path):
+        if is_gem(path) or (path.is_dir() and not holds_model(path)):
             return f"ONNX Runtime needs an ONNX file, which {path} is not"
         if not importlib.util.find_spec(ONNX_RUNTIME):
             return "ONNX Runtime is not installed; `pip install onnxruntime` adds it"
@@ -150,12 +150,23 @@ class OnnxRuntime:
         return f"{self.path.name} on ONNX Runtime"
 
     def records(self, inputs: Mapping[str, Array], start: Start) -> Iterator[Record]:
+        session, names = self._session
+        with _onnx_runtime_errors():
+            results = session.run(names, dict(inputs))
+        for name, array in zip(names, results, strict=True):
+            if isinstance(array, np.ndarray):
+                yield Record("tensor", tensor_name=name, array=array)
+
+    @cached_property
+    def _session(self) -> tuple[Any, list[str]]:
+        """With the names of its values."""
         # Otherwise it reports its use to Microsoft.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnx
         import onnxruntime
 
-        model = onnx.load(self.path, load_external_data=False)
+        file = onnx_file_of(self.path)
+        model = onnx.load(file, load_external_data=False)
         declared = {output.name for output in model.graph.output}
         made = {name: node for node in model.graph.node for name in node.output if name}
         names = [name for name, node in made.items() if node.op_type != "Constant"]
@@ -164,17 +175,18 @@ class OnnxRuntime:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         folder_key = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder_key, str(self.path.absolute().parent))
-        try:
-            session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
-            results = session.run(names, dict(inputs))
-        except Exception as error:  # It has a class for each of its status codes.
-            raise GerundError(Code.UNSUPPORTED, f"ONNX Runtime failed: {error}") from error
-        for name, array in zip(names, results, strict=True):
-            if isinstance(array, np.ndarray):
-                yield Record("tensor", tensor_name=name, array=array)
+        options.add_session_config_entry(folder_key, str(file.absolute().parent))
+        with _onnx_runtime_errors():
+            content, providers = model.SerializeToString(), ["CPUExecutionProvider"]
+            return onnxruntime.InferenceSession(content, options, providers), names
+
+
+@contextmanager
+def _onnx_runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # It has a class for each of its status codes.
+        raise GerundError(Code.UNSUPPORTED, f"ONNX Runtime failed: {error}".strip()) from error
 
 
 def _fitted(inputs: Mapping[str, Array], specs: Sequence[TensorSpec]) -> dict[str, Array]:
