@@ -65,7 +65,10 @@ def from_json(name: str, data: Any, dtype: DType) -> Array:
     if not kinds <= ({int, float} if floating else {int, bool}):
         for position, cell in enumerate(flat):
             if not _fits(cell, floating):
-                _refuse(name, dtype, f"{cell!r:.40}", np.unravel_index(position, cells.shape))
+                # pandas and JavaScript write NaN as null, but so do programs that lost a value.
+                hint = '; write a missing value as "NaN"' * (cell is None and floating)
+                value = "null" if cell is None else f"{cell!r:.40}"
+                _refuse(name, dtype, value, np.unravel_index(position, cells.shape), hint)
     try:
         wide = cells.astype(FLOAT64 if floating else np.uint64 if dtype == np.uint64 else np.int64)
     except OverflowError:
@@ -94,7 +97,9 @@ def _fits(cell: object, floating: bool) -> bool:
     return isinstance(cell, int)
 
 
-def _refuse(name: str, dtype: DType, value: str, index: tuple[Any, ...]) -> NoReturn:
+def _refuse(
+    name: str, dtype: DType, value: str, index: tuple[Any, ...], hint: str = ""
+) -> NoReturn:
     place = f" at {[int(i) for i in index]}" if index else ""
-    message = f"input {name!r} must be {dtype}, which cannot hold {value}{place}"
+    message = f"input {name!r} must be {dtype}, which cannot hold {value}{place}{hint}"
     raise GerundError(Code.INVALID_ARGUMENT, message)

@@ -31,6 +31,8 @@ def read_tensors(path: Path) -> dict[str, Any]:
         reason = "" if "pickle" in str(error) else f": {error}"
         if str(error).startswith("Object arrays"):
             reason = ": it holds Python objects; save strings with .astype(str), or as JSON"
+        elif reader is _read_numpy and path.suffix.lower() not in (".npy", ".npz"):
+            reason = "; other inputs must be JSON in a .json file, or an ONNX tensor in a .pb"
         raise GerundError(Code.INVALID_ARGUMENT, f"{path} is not {kind}{reason}") from error
 
 
