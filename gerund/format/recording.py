@@ -17,6 +17,8 @@ from gerund.wire.exchanges import TENSOR_GROUPS, Exchange
 FORMAT = 1
 INDEX = "requests.jsonl"
 
+# For the folder, and for all within one that was there before. It holds what users sent.
+_PRIVATE = 0o700
 _MALFORMED = (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, EOFError)
 
 
@@ -30,15 +32,14 @@ class RecordingWriter:
     def __init__(self, folder: Path) -> None:
         self.count = 0
         self._folder = folder
-        # It holds what users sent.
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(_PRIVATE, parents=True, exist_ok=True)
         if is_recording(folder) and (folder / INDEX).stat().st_size:
             message = f"{folder} holds a recording already; choose another folder or remove it"
             raise GerundError(Code.ALREADY_EXISTS, message)
 
     def add(self, exchange: Exchange) -> None:
         number = f"{self.count:06}"
-        (self._folder / number).mkdir(exist_ok=True)
+        (self._folder / number).mkdir(_PRIVATE, exist_ok=True)
         entry: dict[str, Any] = {"format": FORMAT, "request_ids": list(exchange.request_ids)}
         entry |= {"time": exchange.time, "seed": exchange.seed}
         for group in TENSOR_GROUPS:
@@ -47,6 +48,8 @@ class RecordingWriter:
                 stem = f"{number}/{group}.{position}.{file_name_part(name)}"
                 file = save_tensor(self._folder, stem, array)
                 entry[group][name] = {"file": file, "dtype": dtype_name(array.dtype)}
+        if not self.count:
+            (self._folder / INDEX).touch(_PRIVATE & 0o666)
         with (self._folder / INDEX).open("a", encoding="ascii") as index:
             index.write(json.dumps(entry) + "\n")
         self.count += 1
@@ -57,11 +60,15 @@ class Recording:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        if not is_recording(folder):
+            lack = f"it has no {INDEX}" if folder.is_dir() else "there is no such folder"
+            message = f"{folder} is not a recording from `gectl record`: {lack}"
+            raise GerundError(Code.INVALID_ARGUMENT, message)
         try:
             lines = (folder / INDEX).read_bytes().splitlines()
             self._entries = [json.loads(line) for line in lines if line.strip()]
             versions = [entry["format"] for entry in self._entries]
-        except (NotADirectoryError, RecursionError, *_MALFORMED) as error:
+        except (RecursionError, *_MALFORMED) as error:
             raise self._damaged(error) from error
         if not versions:
             raise GerundError(Code.INVALID_ARGUMENT, f"the recording in {folder} holds no requests")

@@ -14,6 +14,7 @@ from gerund.runtime.agreement import tensor_error
 from gerund.wire.exchanges import Exchange
 from tests.cli.gectl import gectl
 from tests.daemon.fronts import FRONTS, FrontsDaemon
+from tests.daemon.support import fails
 from tests.debug.gectl_process import Watching
 from tests.debug.networks import save, with_weights
 from tests.runtime.support import run_onnxruntime
@@ -146,6 +147,18 @@ def test_a_damaged_recording_is_refused(daemon, recording, tmp_path, change, mes
     (folder / INDEX).write_text(json.dumps(first | change))
     options = ("--inputs", folder, "--socket", daemon.socket)
     assert message in gectl("infer", "layers", *options, status=1).err
+
+
+def test_what_is_no_recording_is_told_apart_from_a_damaged_one(tmp_path):
+    for folder, lack in ((tmp_path, f"it has no {INDEX}"), (tmp_path / "x", "no such folder")):
+        with fails("invalid_argument", f"is not a recording.*{lack}"):
+            Recording(folder)
+
+
+def test_requests_stay_private_in_a_folder_that_others_can_read(tmp_path):
+    tmp_path.chmod(0o755)
+    RecordingWriter(tmp_path).add(Exchange(request(0), {}))
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.iterdir()] == [0, 0]
 
 
 def test_every_kind_of_tensor_comes_back_as_it_was(tmp_path):

@@ -107,6 +107,13 @@ def test_a_stored_watch_for_drift_holds_across_a_restart_and_goes_with_its_model
     assert listed(daemon) == []
 
 
+def test_the_list_says_all_that_a_watch_selects(daemon):
+    options = ("--when", "max > 1", "--op", "squash", "--mode", "input", "--every", 3)
+    stored = watch(daemon, *options, "--store", "--json").json
+    assert "ops squash, inputs, one run in 3" in watch(daemon, "--list").out
+    watch(daemon, "--remove", stored["id"])
+
+
 def test_a_watch_that_matches_nothing_is_refused_and_not_kept(daemon):
     refusal = watch(daemon, "--op", "sqare", "--when", "max > 1", "--store", status=1)
     assert "the nearest are 'square'" in refusal.err

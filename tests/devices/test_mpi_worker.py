@@ -9,9 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
+from gerund.format.recording import Recording
 from gerund_client import GerundError
 from tests.daemon.harness import Daemon, wait_until
-from tests.daemon.support import Raw, paused, process_state
+from tests.daemon.support import Raw, fails, paused, process_state
+from tests.debug.gectl_process import Watching
 from tests.devices.launching import SCRIPTS, mpiexec
 from tests.devices.networks import ENCODER, tokens
 from tests.distances import relative_l2
@@ -86,6 +88,29 @@ def test_overflows_and_faults_carry_their_rank(client, tmp_path):
     assert records[0].shape == (2, 1)
     assert client.infer("roots", fine)["y"].tolist() == [[3], [5]]
     client.unload("roots")
+
+
+def test_a_cut_model_is_recorded_watched_and_verified(daemon, client, encoder, tmp_path):
+    client.load(encoder, name="m", device=PAIR, cut="batch")
+    condition = ("--type", "Softmax", "--when", "max > 0", "--json")
+    with (
+        Watching(daemon, "record", "m", "--out", tmp_path, "--count", 1) as recorder,
+        Watching(daemon, "watch", "m", *condition) as watching,
+    ):
+        y = client.infer("m", tokens(3))["y"]
+        recorder.text()
+        report = client.overflow_report(watching.next()["report_id"])
+    assert report.record.shape[0] == 3
+    np.testing.assert_array_equal(report.inputs["ids"].array, tokens(3)["ids"])
+    np.testing.assert_array_equal(Recording(tmp_path)[0].outputs["y"], y)
+
+    faulty = onnx.ModelProto.FromString(ENCODER.SerializeToString())
+    (weights,) = (tensor for tensor in faulty.graph.initializer if tensor.name == "wo")
+    weights.CopyFrom(onnx.numpy_helper.from_array(2 * onnx.numpy_helper.to_array(weights), "wo"))
+    onnx.save(faulty, tmp_path / "faulty.onnx")
+    with fails("verification_failed", "First to diverge: MatMul 'project'"):
+        client.load(tmp_path / "faulty.onnx", name="m", device=PAIR, cut="weights", verify=tmp_path)
+    client.unload("m")
 
 
 def test_ranks_sleep_when_idle_restart_together_and_leave_with_the_model(client, encoder):

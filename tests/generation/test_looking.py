@@ -5,12 +5,14 @@ import pytest
 
 from tests.cli.gectl import gectl
 from tests.daemon.support import fails
+from tests.debug.gectl_process import Watching
 from tests.generation.support import (
     GREEDY,
     HUGE,
     SEEDED,
     assert_close,
     assert_greedy,
+    load,
     peer_tensor,
     prompt_of,
     records_until,
@@ -106,6 +108,23 @@ def test_an_overflow_names_its_request_and_token_and_spares_others(
     assert "at position 37" in gectl("--socket", daemon.socket, "overflow", name).out
     replayed = client.infer(name, {key: given.array for key, given in report.inputs.items()})
     assert replayed.tripped[0] == record.op_name
+
+
+def test_a_watch_s_hit_names_its_request_and_tokens(daemon, client, models):
+    load(daemon, models["grouped"], "watched")
+    options = ("--tensor", "x1", "--when", "l2 > 0", "--json")
+    with Watching(daemon, "watch", "watched", *options) as watching:
+        answer = client.generate("watched", PROMPTS[1], max_tokens=2, request_id="r", **GREEDY)
+        prompt, token = watching.next(), watching.next()
+    assert prompt["request_ids"] == token["request_ids"] == ["r"]
+    assert prompt["message"].endswith("(the tokens at positions 0 to 6)")
+    assert token["message"].endswith(f"(token {answer.tokens[0]} at position 7)")
+    record = client.overflow_report(token["report_id"]).record
+    assert (list(record.tokens), record.position) == (answer.tokens[:1], 7)
+
+    with Watching(daemon, "record", "watched", "--out", daemon.folder / "none") as recorder:
+        assert "generations are not recorded" in recorder.process.stderr.readline()
+    client.unload("watched")
 
 
 def test_a_kernel_that_refuses_a_position_fails_only_that_request(daemon, client, models):

@@ -86,7 +86,7 @@ def _summarise(
     saver.save(groups, request)
     app.data({"model": name, "groups": [g.to_data() for g in groups], "replays": saver.replays})
     if not groups:
-        app.say(f"No operator of {name} has made NaN or Inf, or faulted.")
+        app.say(f"No operator of {name} has made NaN or Inf, faulted, or tripped a watch.")
         return
     app.table(
         [">REQUESTS", "OPERATOR", "TYPE", "CAUSE", "FIRST", "LAST", ">REPORTS"],

@@ -44,10 +44,14 @@ def main(app: App, name: str, out: Path, count: int, max_size: float) -> None:
     writer = RecordingWriter(out)
     result = {"skipped": 0, "ended_by": "interrupt"}
     with until_stopped(), app.connect() as client, app.working(f"Recording {name}") as doing:
+        described = client.inspect(name)
+        generates = described.get("has_chat_template") or "generation" in described
 
         def progress(saved: int) -> None:
             if not saved:
                 notice(app, f"waiting for {counted(count, 'request')} to {name}")
+                if generates:
+                    app.warn("generations are not recorded, only requests that carry tensors")
             doing(f"Recording {name}: {saved:,} of {count:,}")
 
         operation = record(client.socket_path, name, writer, count, int(max_size * _MIB), progress)

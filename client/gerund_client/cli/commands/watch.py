@@ -139,4 +139,6 @@ def _purpose(watch: Fields) -> str:
 
 def _scope(selection: Fields) -> str:
     given = (f"{key} {' '.join(selection[key])}" for key in PATTERN_FIELDS if selection[key])
-    return "; ".join(given) or "every stored value"
+    mode = {"input": ", inputs", "all": ", inputs and outputs"}.get(selection["mode"], "")
+    every = f", one run in {selection['every']:,}" if selection["every"] > 1 else ""
+    return ("; ".join(given) or "every stored value") + mode + every

@@ -106,6 +106,13 @@ def _look(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Hashable
     )
 
 
+def tokens_text(tokens: Sequence[int], position: int) -> str:
+    """Where in its sequence a step of a generation lies."""
+    if len(tokens) == 1:
+        return f"token {tokens[0]} at position {position}"
+    return f"the tokens at positions {position} to {position + len(tokens) - 1}"
+
+
 class Triage:
     """Tells the daemon of every incident before the request's reply goes out."""
 
@@ -193,7 +200,7 @@ class Triage:
         self._emit({"between_runs": True}, ())
         record = self._diagnose(incident)
         if tokens := event.get("tokens"):
-            record.message += f" (token {tokens[0]} at position {event['position']})"
+            record.message += f" ({tokens_text(tokens, event['position'])})"
         culprit = Culprit(record.op_name, record.op_type, bool(incident.fault))
         symptom.learn(look, culprit)
         if culprit.op_name not in counted:

@@ -9,9 +9,9 @@ from gerund.graph import Array
 from gerund.runtime.debug.diagnosis import Incident
 from gerund.wire.codec import Buffer, Fields
 from gerund.wire.drift import Drift, Moments
-from gerund.wire.records import Record, unpack_records
+from gerund.wire.records import SPAN_FIELDS, Record, unpack_records
 from gerund.wire.watches import Watch
-from gerund_daemon.worker.debug.triage import Allowance, Emit, Triage
+from gerund_daemon.worker.debug.triage import Allowance, Emit, Triage, tokens_text
 
 # The daemon's own subscribers have numbers as keys.
 _KEY_PREFIX = "watch-"
@@ -132,7 +132,9 @@ class Tripwires:
             tripwire.begin_step()
 
     def _report(self, tripwire: _Tripwire, hit: Record, run: Incident | None, dump: Fields) -> None:
-        event = {key: dump[key] for key in ("time", "request_ids")}
+        event = {key: dump[key] for key in ("time", "request_ids", *SPAN_FIELDS) if key in dump}
+        if tokens := dump.get("tokens"):
+            hit.message += f" ({tokens_text(tokens, dump['position'])})"
         event |= {key: getattr(hit, key) for key in ("op_name", "op_type", "cause", "message")}
         event |= {"is_fault": False, "watch": tripwire.watch.id}
         payload: Sequence[Buffer] = ()
