@@ -5,14 +5,19 @@ import onnx
 import pytest
 
 from gerund import Session
+from gerund.drivers.cpu.kernels.matmul.microkernel import panel_width
+from gerund.drivers.cpu.machine import Machine
 from tests.cli.gectl import gectl
 from tests.lower.lowering import model_of, normal
 
 DEPTH = 256
-CONSTANTS = {"w": normal(DEPTH, DEPTH), "flat": np.array([-1, DEPTH])}
+# Each of two threads needs eight panels for the scheme to be chosen.
+COLUMNS = max(256, 16 * panel_width(Machine.host()))
+CONSTANTS = {"w": normal(DEPTH, COLUMNS), "flat": np.array([-1, DEPTH]), "n": np.array([COLUMNS])}
 BODIES = {
     "plain": "y = MatMul(x, w)",
-    "flattened": "s = Shape(x) r = Reshape(x, flat) p = Gemm(r, w) y = Reshape(p, s)",
+    "flattened": """rows = Shape<end=2>(x)  s = Concat<axis=0>(rows, n)
+        r = Reshape(x, flat)  p = Gemm(r, w)  y = Reshape(p, s)""",
     "left flat": "r = Reshape(x, flat) y = Gemm(r, w)",
     "time first": "t = Transpose<perm=[1,0,2]>(x) p = MatMul(t, w) y = Transpose<perm=[1,0,2]>(p)",
 }
@@ -36,11 +41,11 @@ def test_a_sequence_has_the_same_bits_alone_and_in_a_batch(form):
         session.add_graph(0, layer(form))
         for batch, length in [(3, 101), (3, 98), (2, 49), (9, 16), (128, 1)]:
             x = normal(batch, length, DEPTH)
-            together = session.run_graph(0, {"x": x})["y"].reshape(x.shape)
+            together = session.run_graph(0, {"x": x})["y"].reshape(batch, length, COLUMNS)
             np.testing.assert_allclose(together, x.astype(np.float64) @ CONSTANTS["w"], atol=2e-4)
             for i in (0, 1, batch - 1):
                 alone = session.run_graph(0, {"x": x[i : i + 1]})["y"]
-                np.testing.assert_array_equal(together[i], alone.reshape(length, DEPTH))
+                np.testing.assert_array_equal(together[i], alone.reshape(length, COLUMNS))
 
 
 @pytest.mark.parametrize("form", ["plain", "flattened"])
