@@ -19,7 +19,7 @@ from gerund_client import Client
 from tests.cli import small_models
 from tests.cli.gectl import gectl
 from tests.daemon.harness import PATIENCE, wait_until
-from tests.daemon.support import Raw, info_of, paused, process_state, write_model, x_of
+from tests.daemon.support import Raw, children, info_of, paused, process_state, write_model, x_of
 
 # In namespaces of its own: the first process, and a user whom the system does not know.
 CONTAINER = ["unshare", "--map-user=54321", "--map-group=54321", "--pid", "--kill-child"]
@@ -84,11 +84,6 @@ def serving(home, *arguments, launcher=(), **variables):
     finally:
         served.process.kill()
         served.process.wait()
-
-
-def children(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for path in lists for child in path.read_text().split()]
 
 
 def leftovers(home):

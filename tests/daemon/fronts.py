@@ -5,7 +5,6 @@ A front is a class like `SocketRequest`; those in FRONTS go through test_front_f
 
 import http.client
 import json
-import re
 import socket
 
 import numpy as np
@@ -16,7 +15,7 @@ from gerund.wire.codec import Encoder
 from gerund.wire.messages import result_of
 from gerund.wire.tensors import pack, unpack
 from tests.daemon.grpc_by_hand import HandMade, framed
-from tests.daemon.harness import PATIENCE, wait_until
+from tests.daemon.harness import PATIENCE
 from tests.daemon.support import Raw
 from tests.http.http_daemon import HttpDaemon
 
@@ -32,8 +31,7 @@ class FrontsDaemon(HttpDaemon):
 
     @property
     def grpc_address(self):
-        ports = wait_until(lambda: re.findall(r"event=grpc_ready .*port=(\d+)", self.log()))
-        return f"127.0.0.1:{ports[-1]}"
+        return f"127.0.0.1:{self.port_of('grpc')}"
 
     def connect_grpc(self):
         sock = socket.create_connection(self.grpc_address.split(":"), PATIENCE)

@@ -1,6 +1,7 @@
 """A real daemon on a private socket, for any test."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -48,6 +49,7 @@ class Daemon:
         # Without cached bytecode, which any installation has, each worker starts 0.3 s later.
         self.env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (env or {})
         self.process = None
+        self._earlier_log = ""
 
     @property
     def pid(self):
@@ -59,8 +61,14 @@ class Daemon:
     def log(self):
         return (self.folder / "log").read_text()
 
+    def port_of(self, front):
+        """From this process's part of the log, which may come after its socket answers."""
+        pattern = re.compile(rf"event={front}_ready .*port=(\d+).*\n")
+        return int(wait_until(lambda: pattern.search(self.log(), len(self._earlier_log)))[1])
+
     def spawn(self, stderr=None):
         with (self.folder / "log").open("a") as log:
+            self._earlier_log = self.log()
             command = self.launcher + self.command
             self.process = subprocess.Popen(command, stderr=stderr or log, env=self.env)
 

@@ -67,6 +67,15 @@ def process_state(pid):
     return None if state in "ZX" else state
 
 
+def children(pid):
+    found = set()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        # The thread may have ended since the listing.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.update(map(int, (task / "children").read_text().split()))
+    return found
+
+
 def peak_bytes(pid):
     """The most memory that the process has had resident."""
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

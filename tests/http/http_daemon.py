@@ -2,10 +2,9 @@
 
 import http.client
 import json
-import re
 import socket
 
-from tests.daemon.harness import Daemon, wait_until
+from tests.daemon.harness import Daemon
 
 ADMIN = {"Authorization": "Bearer admin-token-for-tests"}
 INFER = {"Authorization": "Bearer infer-token-for-tests"}
@@ -23,8 +22,7 @@ class HttpDaemon(Daemon):
 
     @property
     def port(self):
-        ports = wait_until(lambda: re.findall(r"event=http_ready .*port=(\d+)", self.log()))
-        return int(ports[-1])
+        return self.port_of("http")
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)
