@@ -9,7 +9,7 @@ from gerund_client import Client
 from gerund_client.cli.app import ANSWER_SECONDS
 
 
-def _specs(descriptions: Iterable[Mapping[str, Any]]) -> list[TensorSpec]:
+def specs_of(descriptions: Iterable[Mapping[str, Any]]) -> list[TensorSpec]:
     return [
         TensorSpec(
             d["name"], d["dtype"], None if d["shape"] is None else tuple(d["shape"]), d["optional"]
@@ -26,7 +26,7 @@ def input_specs(client: Client, name: str, timeout: float | None = None) -> list
     started = time.monotonic()
     for model in client.list(timeout=timeout or ANSWER_SECONDS):
         if model.name == name and model.state == "ready":
-            return _specs(model.inputs)
+            return specs_of(model.inputs)
     # This waits for a model that is starting, and otherwise says why there is none.
     found = client.inspect(name, timeout=time_left(timeout, time.monotonic() - started))
-    return _specs(found["model"]["inputs"])
+    return specs_of(found["model"]["inputs"])

@@ -1,6 +1,5 @@
 """`gectl overflow`."""
 
-import shlex
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -113,10 +112,9 @@ def _explain(app: App, group: OverflowGroup, report: OverflowReport, saver: _Sav
     if "request" not in report.parts:
         replay = "not possible: the request's inputs were not kept"
     elif path := saver.replays.get(report.id):
-        flags = " -O0" * (not report.optimisation) + f" --device {report.device}" * (
-            report.device != "cpu"
-        )
-        replay = f"gectl run MODEL{flags} --inputs {shlex.quote(str(path))}"
+        from gerund_client.cli.debug.report_folder import replay_command
+
+        replay = replay_command(report, path)
     else:
         replay = "--out DIR saves the request's inputs"
     inferred = f"{group.inferred:,} of them counted by their task, without a diagnosis"

@@ -19,6 +19,24 @@ _SUMS = ("Add", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _RISKS = ("overflows", "underflows", "close", "subnormal", "", "mask")
 
 
+def peak_of(record: Record) -> float:
+    """The largest magnitude, of which a mask counts only its positive side."""
+    stats = record.stats
+    assert stats
+    if _is_mask(record, stats):
+        return max(0.0, stats.max)
+    return math.inf if stats.inf_count else stats.magnitude
+
+
+def _is_mask(record: Record, stats: Stats) -> bool:
+    # A position bias takes the same way into a Softmax as a mask, so its numbers must tell.
+    return record.masked and (stats.inf_count > 0 or stats.min < _MASKED_BELOW)
+
+
+def headroom_of(peak: float) -> float:
+    return _LARGEST / peak if peak else math.inf
+
+
 @dataclass(slots=True)
 class _Range:
     # Of the step with the peak.
@@ -29,10 +47,9 @@ class _Range:
     is_mask: bool = False
 
     def add(self, record: Record, stats: Stats) -> None:
-        peak = math.inf if stats.inf_count else stats.magnitude
-        # A position bias takes the same way into a Softmax as a mask, so its numbers must tell.
-        if record.masked and (stats.inf_count or stats.min < _MASKED_BELOW):
-            self.is_mask, peak = True, max(0.0, stats.max)
+        peak = peak_of(record)
+        if _is_mask(record, stats):
+            self.is_mask = True
         elif stats.l2:
             root_mean_square = stats.l2 / math.sqrt(math.prod(record.shape))
             is_divisor = record.op_type in _SUMS and stats.min > 0
@@ -42,7 +59,7 @@ class _Range:
 
     @property
     def headroom(self) -> float:
-        return _LARGEST / self.peak if self.peak else math.inf
+        return headroom_of(self.peak)
 
     @property
     def risk(self) -> str:
@@ -53,7 +70,7 @@ class _Range:
         return _RISKS[holds.index(True)]
 
 
-def _factor(headroom: float) -> str:
+def headroom_text(headroom: float) -> str:
     return ">1000×" if headroom >= 999.5 else f"{headroom:.3g}×"
 
 
@@ -77,7 +94,7 @@ class Float16Risk:
             record, trough = seen.record, seen.trough if seen.trough < math.inf else None
             yield [
                 *(wording.label(record), record.op_type, wording.type_text(record)),
-                *(number_text(seen.peak), _factor(seen.headroom), number_text(trough)),
+                *(number_text(seen.peak), headroom_text(seen.headroom), number_text(trough)),
                 str(record.step),
                 seen.risk + " first" * (place == 0 and seen.risk == "overflows"),
             ]

@@ -2,7 +2,7 @@
 
 import html
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gerund_client.cli.debug.comparing import Comparison
 from gerund_client.cli.debug.differences import Difference
@@ -34,7 +34,7 @@ th, td { padding: .25rem .6rem; border-bottom: 1px solid var(--rule); text-align
 :is(th, td):nth-child(n+5), :is(th, td):first-child { text-align: right }
 :is(th, td):nth-child(n+4) { white-space: nowrap }
 tr { scroll-margin-top: 30vh } tr.bad { background: var(--wash) } small { color: var(--bad) }
-tr:target { outline: 2px solid var(--good) }
+td a { color: var(--good) } tr:target { outline: 2px solid var(--good) }
 """
 _HEADERS = (
     "#", "Tensor", "Operator", "Shape", "Cosine", "Relative L2", "Own", "Inherited",
@@ -42,13 +42,14 @@ _HEADERS = (
 )  # fmt: skip
 
 
-def render(comparison: Comparison) -> str:
+def render(comparison: Comparison, link: Callable[[Difference], str] | None = None) -> str:
+    """`link` gives the address of a tensor in a page that this one is framed by."""
     sides = _text(f"{comparison.title} against {comparison.reference}")
     verdict = _text(comparison.verdict)
     if comparison.first:
         verdict = f'<a href="#t{comparison.tensors.index(comparison.first)}">{verdict}</a>'
     headers = "".join(f"<th>{header}</th>" for header in _HEADERS)
-    rows = "\n".join(_row(number, tensor) for number, tensor in enumerate(comparison.tensors))
+    rows = "\n".join(_row(n, tensor, link) for n, tensor in enumerate(comparison.tensors))
     plot = "\n".join(_plot(comparison))
     return f"""<!doctype html>
 <html lang="en">
@@ -77,8 +78,10 @@ def _text(value: object) -> str:
     return html.escape(printable(value))
 
 
-def _row(number: int, tensor: Difference) -> str:
+def _row(number: int, tensor: Difference, link: Callable[[Difference], str] | None) -> str:
     name, *others = map(_text, tensor.cells())
+    if link:
+        name = f'<a href="{_text(link(tensor))}" target="_top">{name}</a>'
     if tensor.module or tensor.source:
         name += f"<p>{_text(tensor.module)} {_text(tensor.source)}</p>"
     if tensor.remark:

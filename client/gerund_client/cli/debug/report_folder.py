@@ -1,6 +1,7 @@
 """An overflow report as files, and what it takes to replay them."""
 
 import json
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,10 +21,20 @@ from gerund_client.cli.text import to_json
 _REPORT, _INPUTS, _VARIABLES = "report.json", "inputs.npz", "variables.npz"
 
 
+def inputs_file(report: OverflowReport, out: Path) -> Path:
+    """Where `write_report` puts the request."""
+    return out / f"{file_name_part(report.id)}.{file_name_part(report.record.op_name)}" / _INPUTS
+
+
+def replay_command(report: OverflowReport, inputs: Path) -> str:
+    level = " -O0" * (not report.optimisation)
+    device = f" --device {report.device}" * (report.device != "cpu")
+    return f"gectl run MODEL{level}{device} --inputs {shlex.quote(str(inputs))}"
+
+
 def write_report(report: OverflowReport, out: Path) -> Path | None:
     """Make the report a folder in `out`. Returns the file of its inputs, if they were kept."""
-    record = report.record
-    folder = out / f"{file_name_part(report.id)}.{file_name_part(record.op_name)}"
+    record, folder = report.record, inputs_file(report, out).parent
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _REPORT).write_text(to_json(report.to_data()) + "\n")
     if "request" not in report.parts:
