@@ -7,8 +7,9 @@ VENVS := .venvs
 SANITIZER ?= compute-sanitizer
 # Tests start many processes. Where Python may not write bytecode, each would compile the source.
 BYTECODE := -m compileall -q gerund daemon client
+DENO := cd client/gerund_client/ui && DENO_NO_UPDATE_CHECK=1 $(abspath $(VENVS))/lint/bin/deno --quiet
 
-.PHONY: help demo test test-models test-gpu bench lint format protos clean
+.PHONY: help demo test test-models test-gpu bench lint format protos screenshot clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -16,7 +17,7 @@ help: ## List the targets
 demo: $(VENVS)/demo/ready ## Watch a layer of a chat model while it answers, and catch a float16 overflow
 	@$(VENVS)/demo/bin/python examples/demo.py
 
-test: $(VENVS)/test/ready ## Run the tests
+test: $(VENVS)/test/ready ## Run the tests; those of the page need chromium
 	@$(VENVS)/test/bin/python $(BYTECODE)
 	$(VENVS)/test/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
@@ -38,14 +39,21 @@ lint: $(VENVS)/lint/ready $(VENVS)/protos/ready ## Check style, types, layers an
 	$(VENVS)/lint/bin/ruff format --check
 	$(VENVS)/lint/bin/mypy
 	$(VENVS)/lint/bin/lint-imports
+	$(DENO) fmt --check
+	$(DENO) lint
+	$(DENO) check
 	$(VENVS)/protos/bin/python protos/generate.py --check
 
 format: $(VENVS)/lint/ready ## Format the code and apply ruff's fixes
 	$(VENVS)/lint/bin/ruff check --fix-only
 	$(VENVS)/lint/bin/ruff format
+	$(DENO) fmt
 
 protos: $(VENVS)/protos/ready ## Regenerate the protobuf code
 	$(VENVS)/protos/bin/python protos/generate.py
+
+screenshot: $(VENVS)/test/ready ## Remake the picture of gectl ui
+	$(VENVS)/test/bin/python -m tests.ui.screenshot
 
 clean: ## Remove the virtual environments
 	rm -rf $(VENVS)

@@ -30,6 +30,7 @@ COMMANDS = MappingProxyType(
         "generate": "Have a loaded model answer a prompt, or chat with it.",
         "embed": "Turn texts into vectors with a loaded model.",
         "run": "Run a model file once, without a daemon.",
+        "ui": "Watch the loaded models in a browser.",
         "dump": "Stream a loaded model's tensors or their statistics.",
         "overflow": "Show which operators made NaN or Inf.",
         "watch": "Check a loaded model's traffic for a condition or for drift.",
