@@ -12,6 +12,7 @@ from benchmarks.generation import generation
 from benchmarks.hidden_values import hidden_values
 from benchmarks.latency import bfloat16, held_out, latency, optimized
 from benchmarks.loading import first_answer
+from benchmarks.page import page_opening, page_overlay
 from benchmarks.planted_faults import planted_faults
 from benchmarks.processor import processor
 from benchmarks.quantized import quantized, quantized_held_out
@@ -57,6 +58,8 @@ PARTS = (
     start_up,
     memory,
     hidden_values,
+    page_opening,
+    page_overlay,
     tuning,
     planted_faults,
     verified_loads,
