@@ -53,7 +53,9 @@ def arrange(count: int, edges: Collection[Edge]) -> Layout:
                 target = following[target]
             routes[~source, ~target] = bends
     lone = [box for box in range(count) if box not in places]
-    places.update((box, (left, row)) for row, box in enumerate(lone))
+    taken = [*places.values(), *(bend for bends in routes.values() for bend in bends)]
+    for row, box in enumerate(lone):
+        places[box] = max((x + 1 for x, y in taken if y == row), default=0), row
     return Layout([places[box] for box in range(count)], routes)
 
 
