@@ -40,9 +40,16 @@ def load(text, device="emulator", optimisation=1, **options):
     return LoadedModel(compiled, LoadOptions(device, **options))
 
 
-def run_onnxruntime(model, inputs):
+def onnxruntime_session(model):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    session = onnxruntime.InferenceSession(source)
+    options = onnxruntime.SessionOptions()
+    # It would take a thread for each physical core, and some of its answers follow their number.
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(source, options)
+
+
+def run_onnxruntime(model, inputs):
+    session = onnxruntime_session(model)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(None, inputs), strict=True))
 

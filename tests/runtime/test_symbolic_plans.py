@@ -3,13 +3,12 @@
 import random
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from gerund.errors import GerundError
 from gerund.runtime.debug.watchlist import Watchlist
 from gerund.wire.selection import Selection
-from tests.runtime.support import DECODER, floats, load, parse
+from tests.runtime.support import DECODER, floats, load, onnxruntime_session, parse
 
 # The data says how long the output is, as the durations do in a model of speech.
 DURATIONS = """
@@ -65,7 +64,7 @@ g (float[n] x) => (float[m, 4] y) <int64[2] s = {-1, 4}> {
 
 
 def check(model, text, requests):
-    peer = onnxruntime.InferenceSession(parse(text).SerializeToString())
+    peer = onnxruntime_session(parse(text))
     for inputs in requests:
         found = model.run(inputs).outputs.values()
         for ours, wanted in zip(found, peer.run(None, inputs), strict=True):
