@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +65,14 @@ class Recording:
             lack = f"it has no {INDEX}" if folder.is_dir() else "there is no such folder"
             message = f"{folder} is not a recording from `gectl record`: {lack}"
             raise GerundError(Code.INVALID_ARGUMENT, message)
-        try:
-            lines = (folder / INDEX).read_bytes().splitlines()
-            self._entries = [json.loads(line) for line in lines if line.strip()]
-            versions = [entry["format"] for entry in self._entries]
-        except (RecursionError, *_MALFORMED) as error:
-            raise self._damaged(error) from error
+        # With the numbers of their lines.
+        self._entries: list[tuple[int, Any]] = []
+        versions = []
+        for number, line in enumerate((folder / INDEX).read_bytes().splitlines(), 1):
+            if line.strip():
+                with self._reading(number):
+                    self._entries.append((number, entry := json.loads(line)))
+                    versions.append(entry["format"])
         if not versions:
             raise GerundError(Code.INVALID_ARGUMENT, f"the recording in {folder} holds no requests")
         if unknown := [version for version in versions if version != FORMAT]:
@@ -83,23 +86,27 @@ class Recording:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, position: int) -> Exchange:
-        entry = self._entries[position]
-        try:
+        number, entry = self._entries[position]
+        with self._reading(number):
             groups = {
-                group: {name: self._load(**stored) for name, stored in entry[group].items()}
+                group: {name: self._load(stored) for name, stored in entry[group].items()}
                 for group in TENSOR_GROUPS
             }
             ids, seed = tuple(map(str, entry["request_ids"])), int(entry["seed"])
             return Exchange(**groups, seed=seed, request_ids=ids, time=float(entry["time"]))
-        except _MALFORMED as error:
-            raise self._damaged(error) from error
 
-    def _load(self, file: str, dtype: str) -> Array:
+    def _load(self, stored: dict[str, str]) -> Array:
+        file, dtype = stored["file"], stored["dtype"]
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"the file {file!r} lies outside it")
         # A copy, since each mapping would hold a file open.
         return np.array(load_tensor(self._folder / file), dtype_named(dtype), order="C")
 
-    def _damaged(self, error: Exception) -> GerundError:
-        message = f"{self._folder} is not a whole recording from `gectl record`: {error}"
-        return GerundError(Code.INVALID_ARGUMENT, message)
+    @contextmanager
+    def _reading(self, line: int) -> Iterator[None]:
+        try:
+            yield
+        except (RecursionError, *_MALFORMED) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            message = f"{self._folder} is not a whole recording: line {line} of {INDEX}: {reason}"
+            raise GerundError(Code.INVALID_ARGUMENT, message) from error

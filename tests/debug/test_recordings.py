@@ -139,6 +139,7 @@ def test_bench_sends_the_recorded_requests_in_turn(daemon, recording, tmp_path):
         ({"format": 2}, "has format 2"),
         ({"inputs": {"x": {"file": "../x.npy", "dtype": "float32"}}}, "lies outside it"),
         ({"outputs": None}, "not a whole recording"),
+        ({"inputs": {"x": {"dtype": "float32"}}}, f"line 1 of {INDEX}: 'file' is missing"),
     ],
 )
 def test_a_damaged_recording_is_refused(daemon, recording, tmp_path, change, message):
@@ -153,6 +154,16 @@ def test_what_is_no_recording_is_told_apart_from_a_damaged_one(tmp_path):
     for folder, lack in ((tmp_path, f"it has no {INDEX}"), (tmp_path / "x", "no such folder")):
         with fails("invalid_argument", f"is not a recording.*{lack}"):
             Recording(folder)
+
+
+def test_an_edited_index_may_have_notes_and_a_broken_line_is_named(tmp_path):
+    RecordingWriter(tmp_path).add(Exchange(request(0), {}))
+    line = (tmp_path / INDEX).read_text().replace('"dtype"', '"note": "mine", "dtype"').strip()
+    (tmp_path / INDEX).write_bytes(f"\ufeff{line}\r\n\r\n".encode())
+    np.testing.assert_array_equal(Recording(tmp_path)[0].inputs["x"], request(0)["x"])
+    (tmp_path / INDEX).write_text(f"{line}\n\n{line[:-9]}")
+    with fails("invalid_argument", f"line 3 of {INDEX}"):
+        Recording(tmp_path)
 
 
 def test_requests_stay_private_in_a_folder_that_others_can_read(tmp_path):

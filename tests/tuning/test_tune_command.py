@@ -211,6 +211,9 @@ def test_a_request_that_cannot_run_is_named(tmp_path):
     other = save(with_an_outlier(), tmp_path / "other")
     failure = gectl("tune", other, *options, "-o", tmp_path / "out.onnx", status=1).err
     assert "traffic: the model has no input 'i'" in failure
+    np.savez(tmp_path / "none.npz")
+    options = (*options[:-1], tmp_path / "none.npz", "-o", tmp_path / "out.onnx")
+    assert "must hold whole requests" in gectl("tune", other, *options, status=1).err
 
 
 def test_a_folder_stands_for_its_onnx_file_and_a_gem_for_none(tmp_path):

@@ -26,6 +26,8 @@ class InputSources:
     random: bool
     shapes: Shapes
     seed: int
+    # How this command can be given an input that is missing.
+    advice: str = "use -i NAME=FILE, --inputs FILE or --random"
 
     @property
     def given(self) -> bool:
@@ -60,9 +62,7 @@ class InputSources:
         if self.random:
             arrays |= random_inputs(specs, arrays, self.shapes, self.seed)
         if missing := [spec for spec in specs if spec.name not in arrays and not spec.optional]:
-            raise _invalid(
-                f"no value for {_wanted(missing)}; use -i NAME=FILE, --inputs FILE or --random"
-            )
+            raise _invalid(f"no value for {_wanted(missing)}; {self.advice}")
         return arrays
 
 

@@ -114,8 +114,9 @@ def _check_files(file: Path, output: Path) -> None:
 
 def _requests(path: Path, graph: Graph) -> Iterator[dict[str, Array]]:
     check = InputCheck(graph)
+    sources = InputSources((), [path], False, {}, 0, "each --inputs must hold whole requests")
     try:
-        for inputs in InputSources((), [path], False, {}, 0).read_all(input_specs(graph)):
+        for inputs in sources.read_all(input_specs(graph)):
             check.bind(inputs)
             yield inputs
     except GerundError as error:
