@@ -53,6 +53,49 @@ def test_every_operator_has_one_box_in_a_small_level_where_none_overlap(count, m
     assert sorted(shown) == sorted(f"op{number}" for number in range(count))
 
 
+def outline_of(rows):
+    """Each row is a type, a module and the rows that it reads. None stands for a weight."""
+    weight = len(rows)
+    operators = [
+        OutlineOperator(
+            *(f"op{number}", kind, module, "", [weight if t is None else t for t in reads]),
+            *([number], None, None if kind in ("Input", "Shape") else "task", None, None),
+        )
+        for number, (kind, module, *reads) in enumerate(rows)
+    ]
+    tensors = [OutlineTensor(f"t{n}", "float32", None, "stored", False) for n in range(weight)]
+    return Outline("", None, operators, [*tensors, OutlineTensor("w", "int8", (), "weight", False)])
+
+
+def top_of(rows):
+    atlas = Atlas(outline_of(rows))
+    drawing = Level(atlas, atlas.root).drawing
+    titles = [box["title"] for box in drawing["boxes"]]
+    return titles, [(edge["from"], edge["to"]) for edge in drawing["edges"]]
+
+
+@pytest.mark.parametrize(
+    ("module", "folds"),
+    [
+        ("", ["part 1 to 24", "part 25 to 48", "part 49 to 72", "part 73 to 96"]),
+        ("block.{}", ["block.0", "block.1", "block.2", "block.3"]),
+    ],
+)
+def test_weights_that_a_quantiser_lists_first_lie_beside_their_readers(module, folds):
+    weights = [("DequantizeLinear", "", None)] * 48
+    layers = [("Conv", module.format(n // 12), 48 + n if n else 0, 1 + n) for n in range(48)]
+    titles, edges = top_of([("Input", ""), *weights, *layers])
+    assert titles == ["op0", *folds]
+    assert edges == [(0, 1), (1, 2), (2, 3), (3, 4)]
+
+
+def test_arithmetic_on_shapes_does_not_keep_the_main_module_closed():
+    layers = [("Add", f"body.layer.{n // 4}", n) for n in range(8)]
+    shapes = [("Shape", "body", 0)] * 70
+    titles, _ = top_of([("Input", ""), *layers, *shapes, ("Neg", "", 8)])
+    assert titles == ["op0", "body.layer.0", "body.layer.1", "Neg", "shape arithmetic"]
+
+
 def cells(array, text):
     drawn = picture(array, read_cut(text, array.shape))
     shape = [drawn[side]["count"] for side in ("tiles", "rows", "columns")]

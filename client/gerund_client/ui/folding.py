@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
 from gerund.wire.outline import Outline
 from gerund.wire.records import INPUT
@@ -52,6 +53,15 @@ class Fold:
                 yield from child.family()
 
 
+class _Roles(NamedTuple):
+    """What decides where an operator's box goes in its level."""
+
+    # By operator: its own number, or that of the reader that it stays beside.
+    places: list[int]
+    top_inputs: set[int]
+    arithmetic: set[int]
+
+
 def relative(module: str, outer: str) -> str:
     return "" if module == outer else module.removeprefix(f"{outer}.")
 
@@ -62,18 +72,43 @@ def operators_in(child: Fold | int) -> Sequence[int]:
 
 def fold_model(outline: Outline) -> Fold:
     folds: dict[Path, Fold] = {(): Fold("", "")}
-    for number, path in enumerate(_paths(outline)):
+    inputs = {number for number, op in enumerate(outline.operators) if op.op_type == INPUT}
+    on_top = inputs if len(inputs) <= _MOST_INPUTS_ON_TOP else set()
+    followers = _followers(outline, inputs - on_top)
+    for number, path in enumerate(_paths(outline, followers)):
         for depth in range(len(path) + 1):
             if (part := path[:depth]) not in folds:
                 folds[part] = Fold(".".join(part), ".".join(part))
                 folds[part[:-1]].children.append(folds[part])
             folds[part].operators.append(number)
         folds[path].children.append(number)
-    _tidy(folds[()], _shape_arithmetic(outline))
+    places = list(range(len(outline.operators)))
+    for number, readers in followers.items():
+        places[number] = min((places[reader] for reader in readers), default=number)
+    _tidy(folds[()], _Roles(places, on_top, _shape_arithmetic(outline)))
     return folds[()]
 
 
-def _paths(outline: Outline) -> list[Path]:
+def _followers(outline: Outline, inputs: set[int]) -> dict[int, list[int]]:
+    """These inputs and the operators on weights alone, from the last, each with its readers.
+
+    A file may list them all first, as a quantiser does, but they belong where they are read.
+    """
+    fixed = {number for number, tensor in enumerate(outline.tensors) if tensor.kind == "weight"}
+    readers: dict[int, list[int]] = {}
+    makers: dict[int, int] = {}
+    for number, op in enumerate(outline.operators):
+        for tensor in makers.keys() & op.inputs:
+            readers[makers[tensor]].append(number)
+        if is_fixed := op.op_type != INPUT and op.holder is None and fixed.issuperset(op.inputs):
+            fixed.update(op.outputs)
+        if is_fixed or number in inputs:
+            readers[number] = []
+            makers.update(dict.fromkeys(op.outputs, number))
+    return dict(reversed(readers.items()))
+
+
+def _paths(outline: Outline, followers: dict[int, list[int]]) -> list[Path]:
     operators = outline.operators
     # An item of a list keeps the list's name, as in `layer.3`.
     paths = [
@@ -87,13 +122,8 @@ def _paths(outline: Outline) -> list[Path]:
             shared = len(_common_start([own[number], own[holder]]))
             body = f"body of {operators[holder].name}"
             paths[number] = (*paths[holder], body, *own[number][shared:])[:_DEEPEST]
-    inputs = {op.outputs[0]: number for number, op in enumerate(operators) if op.op_type == INPUT}
-    readers: dict[int, list[Path]] = {number: [] for number in inputs.values()}
-    for op, path in zip(operators, paths, strict=True):
-        for tensor in inputs.keys() & op.inputs if len(inputs) > _MOST_INPUTS_ON_TOP else ():
-            readers[inputs[tensor]].append(path)
-    for number, found in readers.items():
-        paths[number] = _common_start(found)
+    for number, readers in followers.items():
+        paths[number] = paths[number] or _common_start([paths[reader] for reader in readers])
     return paths
 
 
@@ -115,27 +145,38 @@ def _shape_arithmetic(outline: Outline) -> set[int]:
     return found
 
 
-def _tidy(fold: Fold, arithmetic: set[int]) -> None:
+def _tidy(fold: Fold, roles: _Roles) -> None:
+    def place(child: Fold | int) -> tuple[int, int]:
+        return max((roles.places[number], number) for number in operators_in(child))
+
+    arithmetic = roles.arithmetic
     children: list[Fold | int] = []
     for child in fold.children:
         if isinstance(child, Fold):
-            _tidy(child, arithmetic)
+            _tidy(child, roles)
         is_small = len(operators_in(child)) <= _TOO_FEW_TO_FOLD
         children += operators_in(child) if is_small else [child]
     # A module that is most of this one, as an encoder is, would hide all that matters.
     while children and isinstance(main := max(children, key=_size), Fold):
         opened = [*(child for child in children if child is not main), *_uncut(main)]
-        if 2 * _size(main) <= _size(fold) or (len(children) > 1 and len(opened) > _MOST_BOXES):
+        is_crowded = sum(child not in arithmetic for child in opened) >= _MOST_BOXES
+        if 2 * _size(main) <= _size(fold) or (len(children) > 1 and is_crowded):
             break
         if len(children) == 1 and fold.id:
             fold.module = main.module
         children = opened
-    children.sort(key=lambda child: operators_in(child)[-1])
-    aside: list[Fold | int] = [child for child in children if child in arithmetic]
-    if _TOO_FEW_TO_FOLD < len(aside) < len(children):
-        shapes = _unnamed(f"{fold.id}:shapes", fold, SHAPES, aside, 0)
-        children = [*(child for child in children if child not in arithmetic), shapes]
-    _adopt(fold, children, 0)
+    children.sort(key=place)
+    # These two are read from all over the level, so they would tangle its runs.
+    inputs = [child for child in children if child in roles.top_inputs]
+    shapes: list[Fold | int] = [child for child in children if child in arithmetic]
+    if _TOO_FEW_TO_FOLD < len(shapes) < len(children):
+        children = [child for child in children if child not in arithmetic]
+        shapes = [_unnamed(f"{fold.id}:shapes", fold, SHAPES, shapes, 0)]
+    else:
+        shapes = []
+    children = [child for child in children if child not in roles.top_inputs]
+    room = _MOST_BOXES - len(inputs) - len(shapes)
+    _adopt(fold, [*inputs, *_runs(fold, children, 0, room), *shapes])
 
 
 def _size(child: Fold | int) -> int:
@@ -150,18 +191,23 @@ def _uncut(fold: Fold) -> Iterator[Fold | int]:
             yield child
 
 
-def _adopt(fold: Fold, children: list[Fold | int], offset: int) -> None:
+def _runs(fold: Fold, children: list[Fold | int], offset: int, room: int) -> list[Fold | int]:
     """Too many are cut into runs. `offset` is their place in the level that was cut."""
+    if len(children) <= room:
+        return children
+    length = math.ceil(len(children) / min(room, len(children) // _SHORTEST_RUN))
+    runs: list[Fold | int] = []
+    for start in range(0, len(children), length):
+        run = children[start : start + length]
+        first, last = offset + start + 1, offset + start + len(run)
+        title = f"part {first:,} to {last:,}"
+        runs.append(_unnamed(f"{fold.id}:{first}-{last}", fold, title, run, first - 1))
+    return runs
+
+
+def _adopt(fold: Fold, children: list[Fold | int]) -> None:
     fold.children = children
-    if len(children) > _MOST_BOXES:
-        count = min(_MOST_BOXES, len(children) // _SHORTEST_RUN)
-        length, fold.children = math.ceil(len(children) / count), []
-        for start in range(0, len(children), length):
-            run = children[start : start + length]
-            first, last = offset + start + 1, offset + start + len(run)
-            title = f"part {first:,} to {last:,}"
-            fold.children.append(_unnamed(f"{fold.id}:{first}-{last}", fold, title, run, first - 1))
-    for child in fold.children:
+    for child in children:
         if isinstance(child, Fold):
             child.parent = fold
 
@@ -169,5 +215,5 @@ def _adopt(fold: Fold, children: list[Fold | int], offset: int) -> None:
 def _unnamed(key: str, whole: Fold, title: str, children: list[Fold | int], offset: int) -> Fold:
     operators = sorted(number for child in children for number in operators_in(child))
     fold = Fold(key, whole.module, [], operators, title=title)
-    _adopt(fold, children, offset)
+    _adopt(fold, _runs(fold, children, offset, _MOST_BOXES))
     return fold
