@@ -118,6 +118,9 @@ def test_a_slice_is_numpys_and_is_fitted_to_a_shorter_tensor(dtype):
     np.testing.assert_array_equal(cells(array, "9, 7:9, 2:99")[0], array[2, :, 2:])
     np.testing.assert_array_equal(cells(array, "1, 2, 3"), [[[array[1, 2, 3]]]])
     np.testing.assert_array_equal(cells(array, ":, :, :"), array)
+    np.testing.assert_array_equal(cells(array, "2,")[0], array[2,])
+    np.testing.assert_array_equal(cells(array, "..., 1")[0], array[..., 1])
+    np.testing.assert_array_equal(cells(array, "1, ..., 2, :")[0, 0], array[1, ..., 2, :])
 
 
 def test_strings_are_listed():
@@ -127,7 +130,12 @@ def test_strings_are_listed():
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("0, 0", "2 parts for 4 axes"), ("0, 0, x, :", "'x' is neither"), (":,:,:,:", "three axes")],
+    [
+        ("0, 0, 0, 0, 0", r"5 parts, but the shape is \[2, 2, 2, 2\]"),
+        ("..., ...", "'...' is neither"),
+        ("0, 0, x, :", "'x' is neither"),
+        (":,:,:,:", "three axes"),
+    ],
 )
 def test_a_bad_slice_is_explained(text, words):
     with pytest.raises(GerundError, match=words):

@@ -11,7 +11,7 @@ from gerund.errors import Code, GerundError
 from gerund.graph.conversion import widened
 from gerund.graph.dtypes import STRING, Array
 from gerund.wire.codec import Fields
-from gerund_client.cli.text import counted
+from gerund_client.cli.text import counted, shape_text
 
 # An index or a range for each axis.
 Cut = Sequence[int | range]
@@ -34,9 +34,13 @@ def usual_cut(shape: Sequence[int], *, is_attention: bool, is_image: bool) -> Cu
 
 def read_cut(text: str, shape: Sequence[int]) -> Cut:
     """As numpy writes it. It is fitted to the shape, which may change with each request."""
-    parts = [part.strip() for part in text.strip().strip("[]").split(",")]
-    if len(parts) != len(shape):
-        raise _invalid(f"The slice has {counted(len(parts), 'part')} for {len(shape)} axes.")
+    parts = [part.strip() for part in text.strip("[], ").split(",")]
+    rest = parts.index("...") if "..." in parts else len(parts)
+    del parts[rest : rest + 1]
+    if len(parts) > len(shape):
+        given = counted(len(parts), "part")
+        raise _invalid(f"The slice has {given}, but the shape is {shape_text(shape)}.")
+    parts[rest:rest] = [":"] * (len(shape) - len(parts))
     cut: list[int | range] = []
     for part, size in zip(parts, shape, strict=True):
         if not (found := _PART.fullmatch(part)):
