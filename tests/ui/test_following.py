@@ -1,11 +1,18 @@
 """The page through swaps, unloads and restarts, and what it leaves behind."""
 
+import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.daemon.harness import Daemon, wait_until
 from tests.debug.networks import logarithm, save, vector
 from tests.runtime.support import parse
 from tests.ui.browser import Ui, box, settle, visit
+
+
+@pytest.fixture(scope="module")
+def log(client, daemon):
+    return client.load(save(logarithm(), daemon.folder / "log")).name
 
 
 def test_it_follows_a_model_through_its_life_and_says_what_to_do(page):
@@ -44,12 +51,18 @@ def test_it_follows_a_model_through_its_life_and_says_what_to_do(page):
         expect(message).to_contain_text("start it again")
 
 
-def test_it_subscribes_to_what_is_on_the_screen_and_closing_ends_that(page, ui, daemon, client):
+def test_a_tensor_that_is_larger_than_the_pages_queue_is_shown(page, ui, client, log):
+    visit(page, ui, model=log, op="x", colour="none")
+    client.infer(log, {"x": np.full(9_000_000, 4, np.float32)})
+    expect(page.locator("#tensor code")).to_have_text("float32[9000000]")
+    expect(page.get_by_role("link", name="Download .npy")).to_be_visible()
+
+
+def test_it_subscribes_to_what_is_on_the_screen_and_closing_ends_that(page, ui, client, log):
     def subscriptions():
         """Each has a connection, beside this client's and the one for the page's questions."""
         return client.status()["connections"] - 2
 
-    client.load(save(logarithm(), daemon.folder / "log"))
     for view, count in [
         ({}, 1),
         ({"op": "Log_logged"}, 2),
@@ -58,7 +71,7 @@ def test_it_subscribes_to_what_is_on_the_screen_and_closing_ends_that(page, ui, 
         ({"page": "reports"}, 0),
         ({"op": "Sqrt_y"}, 2),
     ]:
-        visit(page, ui, model="log", **view)
+        visit(page, ui, model=log, **view)
         wait_until(lambda count=count: subscriptions() == count)
     for is_hidden, count in [("true", 0), ("false", 2)]:
         page.evaluate(f"""

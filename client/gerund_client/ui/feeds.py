@@ -1,7 +1,7 @@
 """One page's subscriptions. They follow what it shows, and fill the history."""
 
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import trio
 
@@ -30,17 +30,16 @@ class Feeds:
         nursery: trio.Nursery,
         changed: Callable[[], None],
     ) -> None:
-        self._client, self._history, self._nursery, self._changed = (
-            client,
-            history,
-            nursery,
-            changed,
-        )
+        self._client, self._history = client, history
+        self._nursery, self._changed = nursery, changed
         self._feeds: dict[tuple[Served, Selection], _Feed] = {}
 
     @property
     def problem(self) -> str:
         return next((feed.problem for feed in self._feeds.values() if feed.problem), "")
+
+    def __len__(self) -> int:
+        return len(self._feeds)
 
     @property
     def are_live(self) -> bool:
@@ -78,10 +77,11 @@ class Feeds:
                     # Of a loop's passes, the first with NaN or Inf stays, or else the last.
                     if not _is_spoilt(records.get(record.tensor_name)):
                         records[record.tensor_name] = record
-                elif record.kind != "overflow":
-                    if record.kind == "step_end":
-                        self._history.add(model, record, records.values())
-                        self._changed()
+                elif record.kind == "step_end" or (record.kind == "gap" and records):
+                    # A tensor that fills the queue by itself arrives, but its step's end is lost.
+                    last = next(iter(records.values())) if record.kind == "gap" else record
+                    self._history.add(model, replace(last, array=None), records.values())
+                    self._changed()
                     records = {}
 
     def _note(self, feed: _Feed, problem: str) -> None:

@@ -64,7 +64,7 @@ class GraphPage:
 
     def selections(self, focus: Focus) -> list[tuple[Served, Selection]]:
         view = focus.view
-        if view.hidden or view.report or (view.step and not view.is_on_own_request):
+        if view.report or (view.step and not view.is_on_own_request):
             return []
         rate = PAUSED_RATE if view.step else LIVE_RATE
         wanted = selections(focus.level, focus.colour, focus.tensor, rate, self._bench.own_requests)

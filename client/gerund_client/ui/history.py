@@ -25,7 +25,7 @@ class Step:
     """What any subscription got from one run. Records are by their tensors' names."""
 
     model: Served
-    # The `step_end`, or a report's record: it has the time, the requests and the tokens.
+    # Any of its records, or a report's: each has the time, the requests and the tokens.
     envelope: Record
     statistics: dict[str, Record] = field(default_factory=dict)
     # These have arrays and histograms.

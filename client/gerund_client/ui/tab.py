@@ -156,7 +156,7 @@ class _Tab:
             "models": roster.rows() if roster.has_polled else None,
             "notices": list(roster.notices),
             "obstacle": self._obstacle(),
-            "feeds": {"live": is_live, "problem": self._feeds.problem},
+            "feeds": {"live": is_live, "count": len(self._feeds), "problem": self._feeds.problem},
             "groups": group_rows(self._groups),
             "comparison": {"number": compared and compared[0], "problem": self._comparison_problem},
         }
@@ -168,7 +168,9 @@ class _Tab:
             self._feeds.follow(())
             return None, None
         focus = await graph.focus(view)
-        self._feeds.follow(graph.selections(focus) if self._is_known(info) else ())
+        # The page may have been hidden meanwhile, and then asks for no further drawing.
+        is_wanted = self._is_known(info) and not self._view.hidden
+        self._feeds.follow(graph.selections(focus) if is_wanted else ())
         return graph, focus
 
     def _obstacle(self) -> str | None:

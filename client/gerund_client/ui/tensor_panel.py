@@ -1,7 +1,6 @@
 """One tensor in one step, with its statistics in the steps around it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import trio
 
@@ -20,17 +19,14 @@ _MOST_PLOTTED = 100
 class TensorPanel:
     def __init__(self, speller: Speller) -> None:
         self._speller = speller
-        # The values that were drawn last, and for which record and slice.
-        self._drawn: tuple[Record, str, Fields] | None = None
+        # The picture that was made last, and of which record and slice.
+        self._drawn: tuple[Record, Cut, Fields] | None = None
 
     async def describe(
         self, step: Step, name: str, slice_text: str, steps: Sequence[Step], *, is_image: bool
     ) -> Fields:
         record = step.record_of(name)
         assert record
-        if not self._drawn or self._drawn[:2] != (record, slice_text):
-            values = await self._values(step, record, slice_text, steps, is_image)
-            self._drawn = record, slice_text, values
         stats = record.stats
         return {
             "step": step.id,
@@ -41,7 +37,7 @@ class TensorPanel:
             "histogram": stats and stats.histogram and [stats.min, stats.max, stats.histogram],
             "series": _series(name, step, steps),
             "kept": record.array is not None,
-            **self._drawn[2],
+            **await self._values(step, record, slice_text, steps, is_image),
         }
 
     async def _values(
@@ -56,7 +52,10 @@ class TensorPanel:
             cut = read_cut(slice_text, shape) if slice_text else cut
         except GerundError as error:
             problem = error.message
-        drawn = await trio.to_thread.run_sync(partial(picture, record.array, cut))
+        if not self._drawn or self._drawn[:2] != (record, cut):
+            self._drawn = record, cut, await trio.to_thread.run_sync(picture, record.array, cut)
+        # Tokens are not kept with it, since a busy worker may spell them only the next time.
+        drawn = self._drawn[2].copy()
         names = [f"axis {axis}" for axis in range(len(shape))]
         if is_attention and len(shape) <= 4:
             names[-2:] = "query", "key"
@@ -67,7 +66,7 @@ class TensorPanel:
             span = drawn[side]
             if span["block"] == 1 and (tokens := labels.get(span["axis"])):
                 shown = tokens[span["start"] :][: span["size"]]
-                span["tokens"] = await self._speller.spell(step.model, shown)
+                drawn[side] = span | {"tokens": await self._speller.spell(step.model, shown)}
         axes = zip(names, shape, cut_texts(cut, shape), strict=True)
         return {
             "picture": drawn,
