@@ -44,6 +44,11 @@ def test_it_follows_a_model_through_its_life_and_says_what_to_do(page):
         expect(alerts).to_contain_text("The daemon restarted")
         shows_live("Neg_y", 3, "3")
 
+        constant = parse("net () => (float y) { y = Constant<value = float {1}>() }")
+        client.load(save(constant, daemon.folder / "constant"), "m", device="emulator")
+        page.goto(ui.address(model="m"))
+        expect(page.locator("#legend")).to_contain_text("its outputs are constants")
+
         client.unload("m", keep_stored=True)
         expect(alerts).to_contain_text("m was unloaded")
         expect(message).to_contain_text("gectl load --stored m")

@@ -165,6 +165,14 @@ def test_a_tensor_has_the_numbers_of_gectl_dump_and_the_values_of_onnx_runtime(
     page.get_by_label("Slice").fill("-1, :, 3, 4:9")
     page.get_by_label("Slice").press("Enter")
     wait_until(lambda: np.array_equal(heat_map(page), array[1, :, 3, 4:9]))
+    area = page.locator("#heat-map .nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + 0.3 * area["width"], area["y"] + 0.1 * area["height"])
+    page.mouse.down()
+    page.mouse.move(area["x"] + 0.7 * area["width"], area["y"] + 0.4 * area["height"], steps=2)
+    page.mouse.up()
+    expect(page.get_by_label("Slice")).to_have_value("1, 0:1, 3, 5:8")
+    page.go_back()
+    expect(page.get_by_label("Slice")).to_have_value("1, :, 3, 4:9")
 
     client.infer(net, second, request_id="second")
     expect(page.locator("#timeline")).to_contain_text("second")
@@ -203,6 +211,9 @@ def test_feature_maps_are_images_of_the_file_that_was_sent(page, ui, net, tmp_pa
     page.get_by_label("Shapes").fill("image=3x8x6x6")
     page.get_by_label("Shapes").press("Enter")
     expect(page.locator("#tensor code")).to_have_text("float32[3, 16, 6, 6]")
+    page.get_by_label("Shapes").fill("image=3x8")
+    page.get_by_label("Shapes").press("Enter")
+    expect(page.locator("#answer")).to_contain_text("The shapes were image=3x8")
 
 
 def test_attention_has_a_texts_tokens_on_its_axes(page, ui, client, tmp_path):
@@ -240,7 +251,8 @@ def test_a_generated_token_leads_to_the_step_that_chose_it(page, ui, client, tmp
             assert chosen == answer.tokens[4]
     keys = page.locator("#heat-map .xtick")
     expect(keys).to_have_count(answer.prompt_tokens + 4)
-    assert "".join(keys.all_text_contents()).startswith("<s>user:ab</s>⏎<s>assistant:")
+    # Until the worker has spelled them, they are ids.
+    wait_until(lambda: "".join(keys.all_text_contents()).startswith("<s>user:ab</s>⏎<s>assistant:"))
 
 
 def test_a_report_leads_to_its_operator_and_its_command_replays_it(
@@ -261,6 +273,10 @@ def test_a_report_leads_to_its_operator_and_its_command_replays_it(
         ]
     )
     assert heat_map(page) == [[pytest.approx(np.log(12)), None]]
+    expect(page.locator("#heat-map .heatmap-label text")).to_have_text(["2.485", "NaN"])
+    page.set_viewport_size({"width": 640, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 640
+    wait_until(lambda: page.evaluate("document.getElementById('heat-map').layout.width") > 560)
     page.locator("#report").get_by_role("link", name="moved").click()
     expect(page.locator("#tensor h3")).to_have_text("moved")
     assert np.load(downloaded(page, "Download .npy")).tolist() == [12, -0.25]

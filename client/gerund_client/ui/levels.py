@@ -41,6 +41,9 @@ class Level:
                 self._box(*item) | {"x": x, "y": y}
                 for item, (x, y) in zip(items, layout.places, strict=True)
             ],
+            "has_floats": any(
+                "float" in t.dtype for c in fold.children for t in self.tensors_of(c)
+            ),
             "edges": [{"from": a, "to": b, "bends": layout.routes.get((a, b))} for a, b in edges],
         }
 

@@ -125,7 +125,15 @@ async def _embed(client: AsyncClient, answer: Answer) -> None:
 
 async def _infer(client: AsyncClient, info: ModelInfo, answer: Answer) -> None:
     inputs = await trio.to_thread.run_sync(_inputs, answer.form, specs_of(info.inputs))
-    outputs = await client.infer(info.name, inputs, request_id=answer.request_id)
+    try:
+        outputs = await client.infer(info.name, inputs, request_id=answer.request_id)
+    except GerundError as error:
+        if "file" in answer.form or error.code != Code.INVALID_ARGUMENT:
+            raise
+        # The usual sizes do not suit every model, and the user has not seen them.
+        sizes = (f"{name}={'x'.join(map(str, a.shape))}" for name, a in inputs.items() if a.ndim)
+        message = f"{error.message}. The shapes were {', '.join(sizes) or 'those of scalars'}"
+        raise GerundError(error.code, message) from None
     named = [f"{name} {shape_text(array.shape)}" for name, array in outputs.items()]
     if (more := len(named) - _MOST_OUTPUTS_NAMED) > 0:
         named[_MOST_OUTPUTS_NAMED:] = [f"{more:,} more"]
@@ -142,6 +150,8 @@ def _inputs(form: Fields, specs: Sequence[TensorSpec]) -> Mapping[str, Array]:
             return InputSources((), (), True, shapes, optional(form, "seed", int) or 0).read(specs)
         except (click.BadParameter, ValueError, MemoryError) as error:
             raise GerundError(Code.INVALID_ARGUMENT, str(error)) from None
+        except GerundError as error:
+            raise GerundError(error.code, error.message.replace("--shape", "Shapes:")) from None
     name = required(file, "name", str)
     with tempfile.TemporaryDirectory() as folder:
         # The reader goes by the suffix, and the rest of the name is the user's text.

@@ -40,11 +40,17 @@ export function mountCamera() {
     show();
   }
 
-  /** Moves only if some of the area is out of sight. @param {Area} area */
-  function reveal(area) {
-    // The panel may have opened or closed, and the middle should stay the middle.
+  /** When the panel or the window has changed the frame's width. */
+  function keepMiddle() {
+    if (!frame.clientWidth) return;
     x += (frame.clientWidth - frameWidth) / 2;
     frameWidth = frame.clientWidth;
+    show();
+  }
+
+  /** Moves only if some of the area is out of sight. @param {Area} area */
+  function reveal(area) {
+    keepMiddle();
     const left = x + area.x * scale, width = area.width * scale;
     const top = y + area.y * scale, height = area.height * scale;
     if (left < 0 || left + width > frame.clientWidth) x += (frame.clientWidth - width) / 2 - left;
@@ -52,6 +58,7 @@ export function mountCamera() {
     show();
   }
 
+  addEventListener("resize", keepMiddle);
   frame.addEventListener("wheel", (event) => {
     event.preventDefault();
     const { left, top } = frame.getBoundingClientRect();

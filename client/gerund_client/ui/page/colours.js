@@ -6,20 +6,18 @@
 const RISING = [[24, 22, 68], [42, 76, 138], [36, 136, 148], [112, 196, 124], [240, 216, 70]];
 /** @type {Ramp} */
 const SIGNED = [[110, 190, 255], [44, 104, 184], [22, 24, 34], [176, 92, 24], [255, 176, 64]];
-// Lighter than both of those.
-export const NOT_FINITE = [255, 255, 255];
+// Lighter than both of those, and yet not the white of an empty plot.
+export const NOT_FINITE = [255, 214, 240];
 /** @type {Ramp} */
 const ON_WHITE = [[244, 249, 236], [190, 228, 206], [104, 190, 204], [44, 118, 182], [24, 50, 118]];
 /** @type {Ramp} */
 const ON_BLACK = [[34, 42, 66], [38, 76, 122], [40, 122, 150], [104, 186, 166], [222, 240, 178]];
 
-export function isDark() {
-  return matchMedia("(prefers-color-scheme: dark)").matches;
-}
+export const DARK = matchMedia("(prefers-color-scheme: dark)");
 
 /** Small values fade into the page. */
 export function boxRamp() {
-  return isDark() ? ON_BLACK : ON_WHITE;
+  return DARK.matches ? ON_BLACK : ON_WHITE;
 }
 
 /**

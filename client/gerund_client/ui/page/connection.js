@@ -46,6 +46,8 @@ export function connect(opened, draw) {
 export function chosenFile(field) {
   return new Promise((resolve) => {
     const refuse = (/** @type {string} */ reason) => {
+      // Choosing the same file again would otherwise be no change.
+      field.value = "";
       field.setCustomValidity(reason);
       field.reportValidity();
       field.addEventListener("input", () => field.setCustomValidity(""), { once: true });

@@ -43,7 +43,7 @@ export function mountGraph() {
 
   /** @param {number} across @param {number} down */
   function move(across, down) {
-    if (!level) return;
+    if (!level?.boxes.length) return;
     cursor = cursor < 0 ? topmost(level.boxes) : neighbour(level.boxes, cursor, across, down);
     paint();
     focusCursor();
@@ -75,8 +75,8 @@ export function mountGraph() {
     if (level !== before) {
       const areas = boxes.map(areaOf);
       camera.open(
-        Math.max(...areas.map(({ x, width }) => x + width)),
-        Math.max(...areas.map(({ y, height }) => y + height)),
+        Math.max(1, ...areas.map(({ x, width }) => x + width)),
+        Math.max(1, ...areas.map(({ y, height }) => y + height)),
       );
       // On the way out, the keyboard is at the fold that it came from.
       cursor = own((box) => !!before?.trail.some(({ fold }) => fold === box.to.fold));
@@ -85,7 +85,7 @@ export function mountGraph() {
     if (hasMoved && picked >= 0) cursor = picked;
     const hadFocus = scene.contains(document.activeElement);
     paint();
-    if (!hasMoved) return;
+    if (!hasMoved || !boxes.length) return;
     if (hadFocus && cursor < 0) cursor = topmost(boxes);
     camera.reveal(areaOf(boxes[cursor < 0 ? topmost(boxes) : cursor]));
     if (hadFocus) focusCursor();

@@ -2,6 +2,7 @@
 
 /** @import { Draw, Parts } from "./parts.d.ts" */
 
+import { DARK } from "./colours.js";
 import { mountComparison } from "./comparison.js";
 import { connect } from "./connection.js";
 import { fill, find, place } from "./dom.js";
@@ -19,6 +20,7 @@ import { emptyState } from "./wording.js";
 
 const search = find("search", HTMLInputElement);
 const tell = connect(announce, draw);
+let redraw = () => {};
 const drawHeader = mountHeader();
 /** @type {Record<string, Draw[]>} */
 const pages = {
@@ -63,11 +65,13 @@ function choose(parts) {
   if (page === "comparison" || (page === "reports" && parts.groups?.length)) return [page];
   if (parts.obstacle) return ["message", parts.obstacle];
   if (page === "reports") return [page];
-  return parts.level ? ["workspace"] : ["message", `Waiting for the graph of ${model}…`];
+  if (parts.level) return ["workspace"];
+  return ["message", `Waiting for the graph of ${model}. Its worker answers between two runs.`];
 }
 
 /** @param {Parts | null} parts */
 function draw(parts) {
+  redraw = () => draw(parts);
   const [shown, message] = choose(parts);
   for (const main of document.querySelectorAll("main")) main.hidden = main.id !== shown;
   fill(place("message"), message && emptyState(message));
@@ -81,5 +85,7 @@ function draw(parts) {
 }
 
 addEventListener("hashchange", announce);
+addEventListener("resize", () => redraw());
+DARK.addEventListener("change", () => redraw());
 search.addEventListener("input", announce);
 document.addEventListener("visibilitychange", announce);

@@ -6,7 +6,7 @@ export interface Parts {
   models?: Model[] | null;
   notices?: { id: number; text: string; time: number }[];
   obstacle?: string | null;
-  feeds?: { live: boolean; problem: string };
+  feeds?: { live: boolean; count: number; problem: string };
   groups?: Group[];
   comparison?: { number: number | null; problem: string };
   level?: Level | null;
@@ -73,6 +73,7 @@ export interface Level {
   fold: string;
   trail: { fold: string; label: string }[];
   boxes: Box[];
+  has_floats: boolean;
   edges: Edge[];
 }
 

@@ -9,6 +9,8 @@ import { shortened, visible } from "./wording.js";
 
 // Tokens that fit along the foot and the side. Pointing at a cell names any other.
 const MOST_ACROSS = 44, MOST_DOWN = 22;
+// Cells that are large enough for their numbers.
+const NUMBERS_ACROSS = 8, NUMBERS_DOWN = 12;
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false };
 
 /** It takes a second to load, so it waits for the first tensor. @returns {Promise<Plotly>} */
@@ -19,6 +21,11 @@ export function loadPlotly() {
     script.addEventListener("error", reject);
     document.head.append(script);
   });
+}
+
+/** @param {Cells} picture */
+export function showsNumbers({ rows, columns }) {
+  return rows.size <= NUMBERS_DOWN && columns.size <= NUMBERS_ACROSS;
 }
 
 /** @param {string} name */
@@ -50,6 +57,13 @@ function layout(plot, xaxis, yaxis) {
 /** Plotly reads labels as markup. @param {string} text */
 function plain(text) {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("$", "&#36;");
+}
+
+/** @param {number} value */
+function briefly(value) {
+  const size = Math.abs(value);
+  if (Number.isInteger(value) && size < 1e7) return String(value);
+  return size < 0.01 || size >= 1e5 ? value.toExponential(1) : String(Number(value.toPrecision(4)));
 }
 
 /** @param {Span} span @param {number} cell */
@@ -94,6 +108,10 @@ export async function drawHeatMap(plotly, picture, names, zoomed) {
   const namesOf = (/** @type {Span} */ span) =>
     Array.from({ length: span.count }, (_, cell) => cellName(span, cell));
   const acrossNames = namesOf(columns);
+  const labels = (/** @type {(value: number) => string} */ label) =>
+    showsNumbers(picture) && { text: grid(label), texttemplate: "%{text}", textfont: { size: 10 } };
+  // A few rows would be tall stripes. Tokens along the foot need the room, though.
+  plot.classList.toggle("low", rows.size <= 3 && !columns.tokens);
   const placed = {
     type: "heatmap",
     hoverongaps: false,
@@ -107,6 +125,8 @@ export async function drawHeatMap(plotly, picture, names, zoomed) {
   const traces = [{
     ...placed,
     z: grid((value) => Number.isFinite(value) ? value : null),
+    ...labels((value) => Number.isFinite(value) ? briefly(value) : ""),
+    showscale: cells.some((value) => Number.isFinite(value) && value !== cells[0]),
     zmin: low,
     zmax: high,
     colorscale: ramp.map((colour, number) => [number / (ramp.length - 1), css(colour)]),
@@ -117,10 +137,11 @@ export async function drawHeatMap(plotly, picture, names, zoomed) {
     traces.push({
       ...placed,
       z: grid((value) => Number.isFinite(value) ? null : 1),
-      text: grid(String),
+      ...labels((value) => Number.isFinite(value) ? "" : String(value).replace("inity", "")),
+      hovertext: grid(String),
       colorscale: [[0, css(NOT_FINITE)], [1, css(NOT_FINITE)]],
       showscale: false,
-      hovertemplate: "%{customdata}<br>%{text}<extra></extra>",
+      hovertemplate: "%{customdata}<br>%{hovertext}<extra></extra>",
     });
   }
   const extent = (/** @type {Span} */ { start, size }) => [start - 0.5, start + size - 0.5];

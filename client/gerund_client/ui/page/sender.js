@@ -19,6 +19,10 @@ export function mountSender(tell) {
       each.toggleAttribute("hidden", each.getAttribute("data-kind") !== kind.value);
     }
     place("length").hidden = kind.value !== "text" || use === "embed";
+    // A hidden field with a bad value would stop the form, and could not say why.
+    for (const input of place("sender").querySelectorAll("input")) {
+      input.disabled = !!input.closest("#sender [hidden]");
+    }
   }
 
   async function form() {

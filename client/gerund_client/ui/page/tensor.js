@@ -3,14 +3,16 @@
 /** @import { Axis, Cells, Draw, Parts, Plotly, Tell, Tensor } from "./parts.d.ts" */
 
 import { cellsOf, paintTiles } from "./cells.js";
-import { isDark } from "./colours.js";
+import { DARK } from "./colours.js";
 import { fill, find, html, onClick, place, table } from "./dom.js";
-import { drawHeatMap, drawHistogram, drawSeries, loadPlotly } from "./plots.js";
+import { drawHeatMap, drawHistogram, drawSeries, loadPlotly, showsNumbers } from "./plots.js";
 import { adjust, changed, currentView } from "./view.js";
-import { STATS_HEADERS } from "./wording.js";
+import { clock, counted, STATS_HEADERS } from "./wording.js";
 
 // A longer axis is sliced by typing.
 const MOST_CHOICES = 128;
+// Live values may be this far behind the latest step without a remark.
+const LAG_SECONDS = 2;
 
 /** @param {Tell} tell @returns {Draw} */
 export function mountTensor(tell) {
@@ -19,13 +21,18 @@ export function mountTensor(tell) {
   let plotly;
   /** @type {Tensor | null | undefined} */
   let shown;
-  let wasDark = isDark();
+  // The theme and the width that it was drawn for.
+  let look = "";
+  let isTyping = false;
 
   onClick(place("tensor"), "again", () => tell({ send: null }));
   place("slicer").onsubmit = (event) => {
     event.preventDefault();
+    isTyping = false;
     adjust({ slice: slice.value });
   };
+  slice.oninput = () => isTyping = true;
+  slice.onblur = () => isTyping = false;
   place("axes").onchange = ({ target }) => {
     if (!(target instanceof HTMLSelectElement)) return;
     adjust({ slice: sliced(shown?.axes ?? [], { [Number(target.name)]: target.value }) });
@@ -37,7 +44,9 @@ export function mountTensor(tell) {
     if (tensor !== shown) return;
     if (picture?.kind === "map") {
       const names = axes.map(({ name }) => name);
-      drawHeatMap(loaded, picture, names, (ranges) => adjust({ slice: sliced(axes, ranges) }));
+      drawHeatMap(loaded, picture, names, (ranges) => {
+        location.assign(changed({ slice: sliced(axes, ranges) }));
+      });
     }
     drawSeries(loaded, tensor, (step) => adjust({ step }));
     drawHistogram(loaded, tensor);
@@ -49,10 +58,14 @@ export function mountTensor(tell) {
     place("plots").hidden = !tensor;
     place("plots").classList.toggle("one-step", !!parts.report);
     place("values").hidden = !tensor?.picture;
-    if (tensor === shown && wasDark === isDark()) return;
-    [shown, wasDark] = [tensor, isDark()];
+    place("slicer").hidden = !tensor?.axes?.length;
+    if (!isTyping) {
+      slice.value = tensor?.problem ? parts.view?.slice ?? "" : sliced(tensor?.axes ?? [], {});
+    }
+    const wanted = `${DARK.matches} ${place("panel").clientWidth}`;
+    if (tensor === shown && look === wanted) return;
+    [shown, look] = [tensor, wanted];
     if (!tensor) return;
-    if (document.activeElement !== slice) slice.value = sliced(tensor.axes ?? [], {});
     drawValues(tensor);
     plot(tensor);
   };
@@ -79,12 +92,17 @@ function summary(parts) {
     name,
     report: id,
   });
+  // A step's id is its time.
+  const isOld = Number(parts.timeline?.step?.id) - Number(seen.step) > LAG_SECONDS;
+  const isInput = !report && !operator?.outputs.some((output) => output.name === name);
   return [
     html("h3", {}, name),
     html(
       "p",
       { class: "facts" },
       html("code", {}, seen.type),
+      isOld && html("span", { class: "tag" }, `of the step at ${clock(Number(seen.step))}`),
+      isInput && html("span", { class: "tag" }, "its input"),
       seen.pass && html("span", { class: "tag" }, `pass ${seen.pass}`),
       seen.recomputed &&
         html("span", {
@@ -174,14 +192,15 @@ function tiles({ tiles: { axis, start, count }, rows, columns }, axes) {
 /** @param {NonNullable<Tensor["picture"]>} picture @param {Axis[]} axes */
 function caption(picture, axes) {
   if (picture.kind === "strings") {
-    return `${picture.strings.length} of ${picture.count.toLocaleString()} strings.`;
+    const all = counted(picture.count, "string");
+    return `${picture.strings.length} of ${all}. The statistics are of their lengths.`;
   }
   const { tiles: { axis, start, count }, rows, columns } = picture;
   const words = [
     rows.block * columns.block > 1 &&
     `A cell is the extreme of ${rows.block} × ${columns.block} values.`,
-    !cellsOf(picture).every(Number.isFinite) && "White is NaN or Inf.",
-    axis === null ? "Drag to zoom." : "Each tile has its own scale.",
+    !cellsOf(picture).every(Number.isFinite) && "Pink is NaN or Inf.",
+    axis !== null ? "Each tile has its own scale." : !showsNumbers(picture) && "Drag to zoom.",
   ].filter(Boolean).join(" ");
   if (axis === null) return words;
   const page = (

@@ -13,9 +13,11 @@ export function mountTimeline() {
 
   /** @param {string | null | undefined} step */
   const go = (step) => step && adjust({ step, report: "" });
+  // The latest step may lack the tensor that is on the screen, which the pause is for.
+  const pause = () => go(parts.tensor?.seen?.step ?? parts.timeline?.step?.id);
   /** @type {Record<string, () => void>} */
   const actions = {
-    toggle: () => isHeld(parts) ? adjust({ step: "", report: "" }) : go(parts.timeline?.step?.id),
+    toggle: () => isHeld(parts) ? adjust({ step: "", report: "" }) : pause(),
     earlier: () => go(parts.timeline?.step?.earlier),
     later: () => go(parts.timeline?.step?.later),
   };
@@ -64,10 +66,11 @@ function describe({ number, time, request, position, tokens, last_token }, { tim
 }
 
 /** @param {Parts} parts */
-function absence({ view, answer }) {
+function absence({ view, answer, feeds }) {
   if (view?.report) return "At a report's request.";
   if (view?.step) {
     return answer?.state === "running" ? "Waiting for the answer…" : "That step is not kept.";
   }
+  if (!feeds?.count) return "Pick an operator, or a live colour, to see requests.";
   return "No request has come yet. Wait for one, or send your own.";
 }

@@ -13,6 +13,8 @@ export function mountToolbar() {
   let chosen = "";
   return (parts) => {
     if (chosen !== parts.view?.colour) colour.value = chosen = parts.view?.colour ?? "";
+    // The server, too, takes an unknown colour for the first.
+    if (colour.selectedIndex < 0) colour.selectedIndex = 0;
     const trail = [{ fold: "", label: "Whole model" }, ...parts.level?.trail ?? []];
     fill(
       place("trail"),
@@ -24,10 +26,11 @@ export function mountToolbar() {
 }
 
 /** @param {Parts} parts */
-function legend({ colours, view, feeds, lost, comparison }) {
+function legend({ colours, view, feeds, level, lost, comparison, timeline }) {
   if (lost) {
     return html("span", { class: "alarming" }, `This model has no ${lost}. Try the search.`);
   }
+  if (!level?.boxes.length) return "This model has no inputs, and its outputs are constants.";
   if (feeds?.problem) return html("span", { class: "alarming" }, feeds.problem);
   if (colours) {
     const ramp = `background:linear-gradient(90deg,${boxRamp().map(css)})`;
@@ -45,9 +48,12 @@ function legend({ colours, view, feeds, lost, comparison }) {
       "Open a comparison to see its errors here.",
     );
   }
-  return view?.step
-    ? "These colours were not on during that step."
-    : "The colours come with the next request.";
+  if (view?.colour === "error") return "The comparison has no tensor of this level.";
+  if (view?.colour !== "time" && !level.has_floats) {
+    return "No box here stores a float tensor. Open one, or colour by time.";
+  }
+  if (!view?.step) return "The colours come with the next request.";
+  return timeline?.step && "These colours were not on during that step.";
 }
 
 /** @returns {Draw} */

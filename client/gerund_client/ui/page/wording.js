@@ -14,7 +14,9 @@ export function clock(seconds) {
 /** Keeps the end, which tells a name from its neighbours. @param {string} text @param {number} most */
 export function shortened(text, most) {
   const letters = [...text];
-  return letters.length > most ? `…${letters.slice(1 - most).join("")}` : text;
+  if (letters.length <= most) return text;
+  // The last letters of a word that was cut tell nothing.
+  return `…${letters.slice(1 - most).join("").replace(/^[^./ ]{0,4}[./ ](?=.{6})/u, "")}`;
 }
 
 /** @param {number} count @param {string} noun */
