@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import count
 
 from gerund.errors import GerundError
 from gerund.wire.codec import Fields
@@ -24,7 +23,6 @@ class Roster:
         # Why the daemon did not answer the last poll.
         self.problem = ""
         self.notices = deque[Fields](maxlen=_MOST_NOTICES)
-        self._numbers = count()
         self._polls = deque[tuple[float, dict[str, ModelInfo]]](maxlen=_WINDOW)
         self._status: Fields | None = None
 
@@ -53,7 +51,7 @@ class Roster:
         return [self._row(model) for model in self.models.values()]
 
     def _tell(self, news: str) -> None:
-        self.notices.append({"id": next(self._numbers), "text": news, "time": time.time()})
+        self.notices.append({"text": news, "time": time.time()})
 
     def _news(self, models: dict[str, ModelInfo]) -> Iterator[str]:
         for name, old in self.models.items():

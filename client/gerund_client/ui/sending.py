@@ -51,7 +51,7 @@ class Answer:
         return own[-1] if own and self.state != "running" else None
 
     def to_data(self) -> Fields:
-        names = ("request_id", "state", "summary", "tripped")
+        names = ("state", "summary", "tripped")
         return {name: getattr(self, name) for name in names} | {"tokens": self.tokens.copy()}
 
 

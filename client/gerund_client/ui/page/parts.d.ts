@@ -4,7 +4,7 @@ export interface Parts {
   view?: View;
   daemon?: { socket: string; problem: string };
   models?: Model[] | null;
-  notices?: { id: number; text: string; time: number }[];
+  notices?: { text: string; time: number }[];
   obstacle?: string | null;
   feeds?: { live: boolean; count: number; problem: string };
   groups?: Group[];
@@ -174,7 +174,6 @@ export interface Step {
 }
 
 export interface Answer {
-  request_id: string;
   state: "running" | "done" | "failed";
   summary: string;
   tripped: string[];

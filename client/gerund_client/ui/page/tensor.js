@@ -127,7 +127,7 @@ function absence({ view, answer, report }, subject) {
   const isOwn = view?.step === "answer" || view?.step.startsWith("token-");
   const reason = view?.step
     ? `${subject} were not watched during that step.`
-    : `${subject} come with the next request.`;
+    : `${subject} come with the next request that computes it.`;
   const canRepeat = answer && answer.state !== "running" && (isOwn || !view?.step);
   return html(
     "p",

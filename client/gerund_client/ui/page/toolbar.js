@@ -52,7 +52,7 @@ function legend({ colours, view, feeds, level, lost, comparison, timeline }) {
   if (view?.colour !== "time" && !level.has_floats) {
     return "No box here stores a float tensor. Open one, or colour by time.";
   }
-  if (!view?.step) return "The colours come with the next request.";
+  if (!view?.step) return "The colours come with the next request that runs these operators.";
   return timeline?.step && "These colours were not on during that step.";
 }
 
