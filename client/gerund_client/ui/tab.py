@@ -28,6 +28,8 @@ from gerund_client.ui.workbench import Workbench
 _POLL_SECONDS = 1
 # Lets the subscriptions of one step all arrive before it is drawn.
 _GATHER_SECONDS = 0.04
+# The browser may share the model's cores, so it rests for this many times as long as it drew.
+_REST_FACTOR, _LONGEST_REST = 12, 2.0
 
 
 async def serve_tab(bench: Workbench, socket: WebSocket) -> None:
@@ -54,12 +56,19 @@ class _Tab:
         self._studying = trio.CancelScope()
         self._sending = trio.CancelScope()
         self._dirty, self._drawn, self._polled = trio.Event(), trio.Event(), trio.Event()
+        # Anything that the user does ends a rest.
+        self._drawing_seconds, self._rest = 0.0, trio.CancelScope()
         # Held while a view is turned into subscriptions.
         self._focusing = trio.Lock()
         nursery.start_soon(self._keep_polling)
         nursery.start_soon(self._keep_drawing)
 
     def hear(self, message: Fields) -> None:
+        if "drawn" in message:
+            self._drawing_seconds = message["drawn"]
+            self._drawn.set()
+            return
+        self._rest.cancel()
         if "view" in message:
             before, self._view = self._view, View.from_page(message["view"])
             if before.model != self._view.model:
@@ -72,8 +81,6 @@ class _Tab:
             if self._view.hidden:
                 self._feeds.follow(())
             self._changed()
-        elif "drawn" in message:
-            self._drawn.set()
         elif "send" in message:
             self._sending.cancel()
             self._sending = trio.CancelScope()
@@ -131,7 +138,8 @@ class _Tab:
             while True:
                 await self._dirty.wait()
                 await trio.sleep(_GATHER_SECONDS)
-                self._dirty = trio.Event()
+                was_asked = self._rest.cancel_called
+                self._dirty, self._rest = trio.Event(), trio.CancelScope()
                 parts = await self._parts()
                 names = parts.keys() | sent.keys()
                 changes = {n: parts.get(n) for n in names if parts.get(n) != sent.get(n)}
@@ -140,6 +148,9 @@ class _Tab:
                     self._drawn = trio.Event()
                     await self._socket.send_text(to_json(changes))
                     await self._drawn.wait()
+                if changes and not was_asked:
+                    with self._rest:
+                        await trio.sleep(min(_REST_FACTOR * self._drawing_seconds, _LONGEST_REST))
 
     async def _parts(self) -> Fields:
         view, roster, parts = self._view, self._roster, {}

@@ -6,7 +6,10 @@ import { colourAt, NOT_FINITE, valueScale } from "./colours.js";
 
 /** @param {Cells} picture */
 export function cellsOf({ cells }) {
-  return new Float64Array(Uint8Array.from(atob(cells), (byte) => byte.charCodeAt(0)).buffer);
+  const text = atob(cells), bytes = new Uint8Array(text.length);
+  // `Uint8Array.from` is far slower.
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return new Float64Array(bytes.buffer);
 }
 
 /** @param {Float64Array} cells */

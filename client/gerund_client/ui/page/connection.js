@@ -25,7 +25,8 @@ export function connect(opened, draw) {
     socket = new WebSocket(`ws://${location.host}${location.pathname.replace(/[^/]*$/, "socket")}`);
     socket.onopen = opened;
     socket.onmessage = ({ data }) => {
-      requestAnimationFrame(() => tell({ drawn: true }));
+      const started = performance.now();
+      requestAnimationFrame(() => tell({ drawn: (performance.now() - started) / 1000 }));
       draw(Object.assign(parts, JSON.parse(data)));
     };
     socket.onclose = () => {
