@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm import tqdm
 
-from gerund.compiler.folders.layout import SETTINGS_FILES, choose_onnx, nearest
+from gerund.compiler.folders.layout import SETTINGS_FILES, choose_onnx, nearest, pooling_files
 from gerund.compiler.onnx_file import external_locations, read_onnx
 from gerund.errors import Code, GerundError
 
@@ -57,7 +57,7 @@ class _Repository:
         beside = PurePosixPath(onnx).parent
         needed = {(beside / name).as_posix() for name in external_locations(read_onnx(model))}
         needed |= {file for name in SETTINGS_FILES if (file := nearest(files, onnx, name))}
-        needed |= {file for file in files if file.endswith("Pooling/config.json")}
+        needed |= set(pooling_files(files))
         for file in sorted(needed.intersection(files)):
             self._download(file)
         return folder, onnx

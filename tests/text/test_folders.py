@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -95,6 +96,25 @@ def test_a_folder_without_onnx_gets_the_command_that_exports_it(tmp_path):
     folder = write(tmp_path / "my model", {"generation_config.json": {}})
     command = f"optimum-cli export onnx --model '{folder}' --task text-generation-with-past"
     assert f"{command} 'my model-onnx'" in gectl("compile", folder, status=1).err
+
+
+def test_the_commands_for_sentence_transformers_keep_its_settings(tmp_path):
+    files = sentence_files()
+    model = files.pop("onnx/model.onnx")
+    advice = gectl("compile", write(tmp_path / "my model", files), status=1).err
+    # Of these files, optimum's command writes only the model and the tokenizer's.
+    exported = {name: files[name] for name in ("tokenizer.json", "tokenizer_config.json")}
+    folder = write(tmp_path / "my model-onnx", exported | {"model.onnx": model})
+    subprocess.run(shlex.split(advice.splitlines()[-1]), cwd=tmp_path, check=True)
+    wanted = EmbeddingSettings(("mean",), True, MAX_TOKENS, lowercase=True)
+    assert compile_model(folder).text.embedding == wanted
+
+    with pytest.raises(GerundError) as refusal:
+        choose_onnx(files, None, "hf:owner/name")
+    assert refusal.value.message.endswith(
+        "hf download owner/name modules.json sentence_bert_config.json 1_Pooling/config.json "
+        "--local-dir name-onnx"
+    )
 
 
 def test_the_compile_cache_sees_files_that_change_or_appear(tmp_path, monkeypatch):

@@ -15,6 +15,11 @@ _DEEPEST = 3
 # What exporters call the unquantised model, the likeliest first.
 _USUAL = ("model.onnx", "onnx/model.onnx")
 _MERGED = ("decoder_model_merged.onnx", "onnx/decoder_model_merged.onnx")
+_SENTENCE_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
 SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -24,9 +29,7 @@ SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "genai_config.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    *_SENTENCE_FILES,
 )
 
 
@@ -88,6 +91,10 @@ def nearest(files: Collection[str], onnx: str, name: str) -> str | None:
     return next((file for file in candidates if file in files), None)
 
 
+def pooling_files(files: Collection[str]) -> list[str]:
+    return [file for file in files if file.endswith("Pooling/config.json")]
+
+
 def _needs_exporting(files: Collection[str], source: str) -> GerundError:
     model = shlex.quote(source.removeprefix("hf:"))
     out = shlex.quote(f"{PurePosixPath(source).name or 'model'}-onnx")
@@ -102,6 +109,8 @@ def _needs_exporting(files: Collection[str], source: str) -> GerundError:
         f"  pip install 'optimum-onnx[onnxruntime]'{' sentence-transformers' * bool(library)}\n"
         f"  optimum-cli export onnx --model {model}{task}{library} {out}"
     )
+    if library:
+        message += f"\n  {_copying_command(files, source, out)}"
     if generates:
         message += (
             "\nOr, for a chat model with four-bit weights:\n"
@@ -111,3 +120,13 @@ def _needs_exporting(files: Collection[str], source: str) -> GerundError:
             "--extra_options hf_token=false"
         )
     return GerundError(Code.NOT_FOUND, message)
+
+
+def _copying_command(files: Collection[str], source: str, out: str) -> str:
+    """optimum leaves sentence-transformers' settings behind, with the length limit among them."""
+    needed = [file for file in _SENTENCE_FILES if file in files] + pooling_files(files)
+    if source.startswith("hf:"):
+        words = [source.removeprefix("hf:"), *needed]
+        return f"hf download {shlex.join(words)} --local-dir {out}"
+    paths = [f"{source}/{file.partition('/')[0]}" for file in needed]
+    return f"cp -rL {shlex.join(paths)} {out}"
