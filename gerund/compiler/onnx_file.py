@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
+from gerund.compiler.lfs import refuse_lfs_pointer
 from gerund.errors import Code, GerundError
 from gerund.format.gem import file_error
 
@@ -15,6 +16,7 @@ _LARGEST_MESSAGE = 2**31
 
 def read_onnx(path: Path) -> onnx.ModelProto:
     """The model, with its external weights left in their files."""
+    refuse_lfs_pointer(path)
     try:
         if path.stat().st_size >= _LARGEST_MESSAGE:
             raise DecodeError

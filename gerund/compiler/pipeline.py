@@ -10,6 +10,7 @@ from gerund.compiler.built import adopt_graph
 from gerund.compiler.folders.layout import choose_onnx, list_files
 from gerund.compiler.folders.settings import ModelFolder
 from gerund.compiler.importer import import_model
+from gerund.compiler.lfs import refuse_lfs_pointer
 from gerund.compiler.onnx_file import external_locations, read_onnx
 from gerund.compiler.passes import PIPELINE
 from gerund.errors import Code, GerundError
@@ -122,6 +123,7 @@ def _import(
     model = read_onnx(path)
     for location in external_locations(model):
         before_reading(path.parent / location)
+        refuse_lfs_pointer(path.parent / location)
     return import_model(model, path.parent, reference=reference)
 
 

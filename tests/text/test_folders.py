@@ -81,6 +81,16 @@ def test_a_faulty_file_is_named(tmp_path, files, message):
         text_of(tmp_path, files)
 
 
+@pytest.mark.parametrize("name", ["onnx/model.onnx", "onnx/weights", "tokenizer.json"])
+def test_a_clone_without_git_lfs_is_told_so(tmp_path, name):
+    write(tmp_path, sentence_files())
+    external = {"save_as_external_data": True, "location": "weights", "size_threshold": 1000}
+    onnx.save(tiny_encoder(), tmp_path / "onnx/model.onnx", **external)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 9000\n"
+    with pytest.raises(GerundError, match=f"{name}' is only a Git LFS pointer"):
+        compile_model(write(tmp_path, {name: pointer}))
+
+
 def test_the_usual_onnx_file_is_taken_unless_another_is_named():
     files = ["onnx/model.onnx", "onnx/model_q4.onnx", "cpu/a.onnx", "gpu/a.onnx", "._model.onnx"]
     assert choose_onnx(files, None, "f") == "onnx/model.onnx"

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from gerund.compiler.folders.layout import nearest
+from gerund.compiler.lfs import refuse_lfs_pointer
 from gerund.errors import Code, GerundError
 from gerund.format.gem import file_error
 from gerund.format.text import POOLING_MODES, EmbeddingSettings, TextSettings
@@ -161,6 +162,7 @@ class ModelFolder:
     def _read(self, file: str) -> str:
         path = self._root / file
         self._before_reading(path)
+        refuse_lfs_pointer(path)
         try:
             if (size := path.stat().st_size) > _LARGEST_FILE:
                 message = f"{str(path)!r} has {size:,} bytes, and the limit is {_LARGEST_FILE:,}"
