@@ -19,7 +19,8 @@ def fetch(source: str, onnx: str | None, progress: Callable[[int, int], None]) -
 
     `progress` gets the bytes done and in all, of one file after another.
     """
-    repository, _, revision = source.removeprefix("hf:").partition("@")
+    # The library's own way to write it is `hf://OWNER/NAME`.
+    repository, _, revision = source.removeprefix("hf:").strip("/").partition("@")
     try:
         return _Repository(repository, revision or None, progress).fetch(onnx)
     except errors.GatedRepoError:

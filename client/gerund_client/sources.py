@@ -1,10 +1,15 @@
 """What a model is loaded from: a file, a folder, or `hf:OWNER/NAME`."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
+from gerund.errors import Code, GerundError
+
 _HUB = "hf:"
+# A model's name as the hub shows it, or its page's address, in which a path has one slash less.
+_HUB_NAME = re.compile(r"(?:https://?huggingface\.co/)?(\w[\w-]*/[\w.-]+)(?<!\.onnx)(?<!\.gem)/?")
 
 
 def is_on_hub(source: str | os.PathLike[str]) -> bool:
@@ -25,7 +30,17 @@ def locate(
 ) -> tuple[Path, str | None]:
     """The file or folder on this machine, fetched if need be, and which ONNX file to take."""
     if not is_on_hub(source):
+        _suggest_hub(os.fspath(source))
         return Path(source), onnx
     from gerund_client.hub import fetch
 
     return fetch(os.fspath(source), onnx, progress)
+
+
+def _suggest_hub(source: str) -> None:
+    if (name := _HUB_NAME.fullmatch(source)) and not os.path.lexists(source):
+        raise GerundError(
+            Code.NOT_FOUND,
+            f"cannot read {source!r}: No such file or directory; "
+            f"for a model on the Hugging Face Hub, write {_HUB}{name[1]}",
+        )

@@ -143,6 +143,15 @@ def test_the_compile_cache_sees_files_that_change_or_appear(tmp_path, monkeypatc
     assert template_after({"onnx/chat_template.jinja": "nearer"}) == "nearer"
 
 
+def test_a_hubs_name_without_its_prefix_gets_a_hint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source in ("owner/Name-1.5", "https://huggingface.co/owner/Name-1.5/"):
+        assert "write hf:owner/Name-1.5" in gectl("compile", source, status=1).err
+    assert "hf:" not in gectl("compile", "models/absent.onnx", status=1).err
+    write(tmp_path / "owner/Name-1.5", sentence_files())
+    gectl("compile", "owner/Name-1.5")
+
+
 def hub_of(folder, fetched):
     """Serves the folder as owner/Name-1.5, as far as the library's downloads ask."""
     files = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
@@ -179,10 +188,10 @@ def test_only_what_is_read_is_fetched_and_then_it_serves_offline(tmp_path):
     external = {"save_as_external_data": True, "location": "weights", "size_threshold": 1000}
     onnx.save(tiny_encoder(), folder / "onnx/model.onnx", **external)
 
-    def compile_from(port, **more):
+    def compile_from(port, source="hf:owner/Name-1.5", **more):
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path / "home")}
         others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        command = [sys.executable, "-m", "gerund_client.cli", "compile", "hf:owner/Name-1.5"]
+        command = [sys.executable, "-m", "gerund_client.cli", "compile", source]
         subprocess.run(command, env=others | settings | more, cwd=tmp_path, check=True)
         return (tmp_path / "Name-1.5.gem").read_bytes()
 
@@ -192,4 +201,4 @@ def test_only_what_is_read_is_fetched_and_then_it_serves_offline(tmp_path):
         hub.shutdown()
         assert fetched == {*files, "onnx/weights"}
         assert read_gem(tmp_path / "Name-1.5.gem").text == compile_model(folder).text
-        assert compile_from(hub.server_port, HF_HUB_OFFLINE="1") == online
+        assert compile_from(hub.server_port, "hf://owner/Name-1.5", HF_HUB_OFFLINE="1") == online
