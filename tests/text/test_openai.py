@@ -178,6 +178,7 @@ def user(content, **more):
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": "a\udc00"}, "prompt"),
+        ({"prompt": ["a", None]}, "prompt"),
         ({"prompt": ["a"] * 129}, "prompt"),
         ({"prompt": ["a"] * 129, "n": -1}, "prompt"),
         ({"prompt": "a", "echo": True}, "echo"),
@@ -206,6 +207,26 @@ def test_a_prompt_past_the_context_gets_a_status_even_in_a_stream(api, length, s
     with pytest.raises(openai.BadRequestError, match=str(CONTEXT)) as refusal:
         chat(api, model=MODEL, stream=stream, **user("a" * length))
     assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("bad", ["", "a" * CONTEXT, [9999]], ids=["empty", "long", "unknown"])
+def test_a_refused_prompt_among_several_is_named(api, bad, stream):
+    with pytest.raises(openai.APIError, match=r"\(the prompt at index 1\)"):
+        list(api.completions.create(prompt=["a", bad, "b"], stream=stream, **GREEDY))
+
+
+@pytest.mark.parametrize("base", ["", "/v1/v1", "/v1/"])
+def test_a_wrong_base_url_is_shown_the_right_path(daemon, base):
+    status, answer = daemon.request("POST", f"{base}/chat/completions", {})
+    assert status == 404
+    assert "did you mean /v1/chat/completions?" in str(answer["error"])
+
+
+def test_a_top_k_of_minus_one_is_no_limit(api):
+    plain = api.completions.create(prompt="a", **SEEDED)
+    unlimited = api.completions.create(prompt="a", **SEEDED, extra_body={"top_k": -1})
+    assert unlimited.choices == plain.choices
 
 
 def test_errors_before_any_route_have_the_apis_shape(daemon):

@@ -46,10 +46,16 @@ class Router:
                 return route, named.get("model", "")
             allowed.append(route.method)
         if not allowed:
-            raise GerundError(Code.NOT_FOUND, f"there is no route {path:.200}")
+            raise GerundError(Code.NOT_FOUND, f"there is no route {path:.200}{self._hint(path)}")
         allow = ", ".join(allowed)
         message = f"{path:.200} takes {allow}, not {method:.20}"
         raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, Code.UNSUPPORTED, message, allow=allow)
+
+    def _hint(self, path: str) -> str:
+        """Some of OpenAI's clients want `/v1` at the end of the base URL, and some add it."""
+        meant = "/v1" + re.sub("^(/+v1)*/+", "/", path)
+        is_known = any(pattern.fullmatch(meant) for pattern, _ in self._routes)
+        return f"; did you mean {meant:.200}?" if is_known else ""
 
 
 def _path_of(target: bytes) -> str:

@@ -24,7 +24,7 @@ from gerund_daemon.frontends.http.messages import (
 from gerund_daemon.frontends.http.openai.choices import ChoiceWriter
 from gerund_daemon.frontends.http.openai.errors import error_body
 from gerund_daemon.frontends.http.openai.models import find_model
-from gerund_daemon.frontends.http.openai.requests import Asked
+from gerund_daemon.frontends.http.openai.requests import Asked, naming_prompt
 from gerund_daemon.models.gateway import Gateway
 from gerund_daemon.serving.answers import Answer
 
@@ -62,7 +62,10 @@ class _Completion:
 
     async def whole(self) -> bytes:
         with self._started() as answers:
-            outcomes = [await answer.result() for answer in answers]
+            outcomes = []
+            for prompt, answer in enumerate(answers):
+                with naming_prompt(prompt, len(answers)):
+                    outcomes.append(await answer.result())
             if sum(len(payload) for _, payload in outcomes) <= _LIGHT_BYTES:
                 return json.dumps(self._body(outcomes, None)).encode()
             return await write_json(lambda: self._body(outcomes, _unless_cancelled))
@@ -74,13 +77,14 @@ class _Completion:
             with self._started() as answers:
                 for prompt, answer in enumerate(answers):
                     burst = b""
-                    async for item, _ in answer:
-                        for chunk in self._writer.chunks(self._choice(prompt, item)):
-                            burst += self._chunk([chunk])
-                        if burst and (not answer.has_items or len(burst) >= _BURST_BYTES):
-                            begun = True
-                            yield burst
-                            burst = b""
+                    with naming_prompt(prompt, len(answers)):
+                        async for item, _ in answer:
+                            for chunk in self._writer.chunks(self._choice(prompt, item)):
+                                burst += self._chunk([chunk])
+                            if burst and (not answer.has_items or len(burst) >= _BURST_BYTES):
+                                begun = True
+                                yield burst
+                                burst = b""
                     results.append((await answer.result())[0])
         except GerundError as error:
             if not begun:

@@ -1,5 +1,7 @@
 """The bodies of `/v1/completions` and `/v1/chat/completions`, as `generate` calls."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gerund.errors import Code, GerundError
@@ -26,11 +28,24 @@ class Asked:
     stream_usage: bool
 
 
+@contextmanager
+def naming_prompt(index: int, prompts: int) -> Iterator[None]:
+    """An error about one of several prompts says which."""
+    try:
+        yield
+    except GerundError as error:
+        if prompts == 1 or not error.message.startswith(("'prompt'", "the prompt")):
+            raise
+        raise GerundError(error.code, f"{error.message} (the prompt at index {index})") from None
+
+
 def read_completion(fields: Fields) -> Asked:
     given = Parameters(fields)
     prompts = given.take("prompt", required=True)
     if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
         prompts = [prompts]
+    if None in prompts:
+        raise invalid(f"'prompt' holds null at index {prompts.index(None)}")
     choices = given.take("n", int)
     if len(prompts) > 1 and len(prompts) * max(choices or 1, 1) > MOST_CHOICES:
         message = (
@@ -78,14 +93,19 @@ def _asked(given: Parameters, calls: list[Fields]) -> Asked:
             f"'logit_bias' has {len(biases)} entries for each of {len(calls)} prompts, "
             f"and a request {MOST_TOKENS} in all at most"
         )
+    # vLLM's other way to say no limit.
+    if shared["top_k"] == -1:
+        shared["top_k"] = 0
     shared["ignore_stop_tokens"] = given.take("ignore_eos", bool)
     options = Parameters(given.take("stream_options", dict) or {}, "stream_options")
     stream_usage = bool(options.take("include_usage", bool))
     options.finish()
     given.finish()
-    return Asked(
-        model, [GenerationRequest.from_wire(shared | call) for call in calls], stream_usage
-    )
+    checked = []
+    for index, call in enumerate(calls):
+        with naming_prompt(index, len(calls)):
+            checked.append(GenerationRequest.from_wire(shared | call))
+    return Asked(model, checked, stream_usage)
 
 
 def _message(message: object, place: str) -> Fields:
