@@ -38,7 +38,8 @@ def locate(
 
 
 def _suggest_hub(source: str) -> None:
-    if (name := _HUB_NAME.fullmatch(source)) and not os.path.lexists(source):
+    # With a folder of the owner's name, it is more likely a path that was mistyped.
+    if (name := _HUB_NAME.fullmatch(source)) and not os.path.lexists(Path(source).parent):
         raise GerundError(
             Code.NOT_FOUND,
             f"cannot read {source!r}: No such file or directory; "

@@ -150,6 +150,7 @@ def test_a_hubs_name_without_its_prefix_gets_a_hint(tmp_path, monkeypatch):
     assert "hf:" not in gectl("compile", "models/absent.onnx", status=1).err
     write(tmp_path / "owner/Name-1.5", sentence_files())
     gectl("compile", "owner/Name-1.5")
+    assert "hf:" not in gectl("compile", "owner/Nmae", status=1).err
 
 
 def hub_of(folder, fetched):
