@@ -110,6 +110,7 @@ def _find_output(model: LoadedModel, settings: EmbeddingSettings) -> str:
     if settings.unsupported and found != _POOLED:
         raise _cannot_embed(
             f"its folder asks for {', '.join(settings.unsupported)}; export it with those steps "
-            "inside, by `optimum-cli export onnx --library-name sentence_transformers`"
+            "inside, by `optimum-cli export onnx --library-name sentence_transformers`, "
+            "and put that ONNX file in this one's place"
         )
     return found
