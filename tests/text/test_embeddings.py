@@ -157,7 +157,7 @@ def test_gectl_embeds_arguments_and_piped_lines(daemon, tmp_path, monkeypatch):
     command = ("--socket", daemon.socket, "embed", "sentences")
     assert_embeds(gectl(*command, *TEXTS, "--json").json["embeddings"], TEXTS)
     assert "cut 1 text at the model's limit of 24 tokens" in gectl(*command, "z" * 50).err
-    piped = "\ufeff" + "\r\n".join(TEXTS * 6) + "\r\n\r\n"
+    piped = "\ufeff" + "\r\n".join(TEXTS * 3) + "\n\n" + "\r".join(TEXTS * 3) + "\r\n\r\n"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
     gectl(*command, "-o", tmp_path / "out.npy")
     assert_embeds(np.load(tmp_path / "out.npy"), TEXTS * 6)

@@ -1,5 +1,6 @@
 """`gectl embed`."""
 
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -88,7 +89,7 @@ def _piped_lines() -> list[str]:
         content = sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise GerundError(Code.INVALID_ARGUMENT, f"standard input is not UTF-8: {error}") from None
-    if not (lines := [line.removesuffix("\r") for line in content.split("\n") if line.strip()]):
+    if not (lines := [line for line in re.split("[\r\n]", content) if line.strip()]):
         raise GerundError(Code.INVALID_ARGUMENT, "standard input has no text")
     return lines
 
