@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gerund.errors import GerundError
@@ -50,6 +50,7 @@ numbers = st.integers(-2, 70) | st.integers(-(2**63), 2**64 - 1) | st.none() | s
 
 
 @settings(max_examples=200)
+@example({"size": 16.0})
 @given(
     st.fixed_dictionaries(
         {},
@@ -68,4 +69,5 @@ def test_no_description_reaches_outside_the_payload(changes):
     except GerundError as error:
         assert error.code == "invalid_argument"
     else:
-        assert array.tobytes() == b"\1" * description["size"]
+        assert array.nbytes == description["size"]
+        assert array.tobytes() == b"\1" * array.nbytes
