@@ -41,8 +41,9 @@ _MOST_SUMS = 8192
 _TILES_PER_THREAD = 6
 # Fewer products than this are not worth a tile of their own.
 _SMALLEST_TILE = 1 << 15
-# In bytes, for a tile that passes over its records only once.
-_STREAM_AHEAD = 1024
+# In bytes, for a tile that passes over its records only once. They are fetched into L2: L1 has too
+# few misses in flight for the lines of a whole record.
+_STREAM_AHEAD = 2048
 _LINE = 64
 
 
@@ -98,7 +99,7 @@ class _Tile:
                 record = panels.record(
                     a.records.of(np.uint8), a.stream_bytes, panel * a.blocks + stream
                 )
-                record.prefetch(offset)
+                record.prefetch(offset, locality=2)
 
     def add_up(self, panel: Val, sums: Pointer) -> None:
         k, method, a = self._k, self._method, self._a
@@ -135,7 +136,7 @@ class _Tile:
         for block in self._k.range(chunk.first, chunk.stop):
             record = Pointer.at(pinned(self._packed(chunk, block).address), np.uint8)
             for line in range(prefetches):
-                (record + ahead).prefetch(line * step, locality=2 if widened else 3)
+                (record + ahead).prefetch(line * step, locality=2)
             source = self._widened(chunk, block) if widened else record
             yield source, block * self._method.staged_bytes
 
