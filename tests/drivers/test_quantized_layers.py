@@ -10,6 +10,7 @@ from gerund.drivers.cpu.driver import CpuDriver
 from gerund.drivers.cpu.jit import write_tile
 from gerund.drivers.cpu.kernels.matmul.integer_dots import byte_dot
 from gerund.drivers.cpu.kernels.quantized.direct import MultiplyWindows
+from gerund.drivers.cpu.kernels.quantized.panels import filters_per_panel
 from gerund.drivers.cpu.machine import Machine
 from gerund.lower.integer_forms import IntegerLayer, IntegerPool
 from tests.drivers.harness import machine_with
@@ -85,6 +86,21 @@ def test_other_widths(weights, group, lanes):
     for strides in ("[1,1]", "[2,1]"):
         call = conv(f"group={group}, strides={strides}, {PADDED}")
         check(*rounded_layer(call, x, trained_weights(weights)), lanes)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize("filters", [16, 24, 47, 96, 127])
+def test_filters_that_fill_panels_of_each_width(filters, lanes):
+    x = random_bytes((1, 20, 5, 7), "uint8")
+    check(*rounded_layer(conv(), x, trained_weights((filters, 20, 1, 1))), lanes)
+
+
+@pytest.mark.parametrize("zero", [128, 3])
+@pytest.mark.parametrize("channels", [40, 100])
+def test_depthwise_weights_within_int8_and_past_it(channels, zero):
+    x = random_bytes((1, channels, 5, 7), "uint8")
+    weights = trained_weights((channels, 1, 3, 3)).view(np.uint8) ^ 128
+    check(*rounded_layer(conv(f"group={channels}, {PADDED}"), x, weights, zero=zero))
 
 
 @pytest.mark.parametrize("channels", [3, 43])
@@ -269,7 +285,8 @@ ALDER_LAKE = Machine("x86_64-unknown-linux-gnu", "alderlake", (*AVX2, "avxvnni")
 )
 def test_dot_instructions_are_used_where_there_are_any(machine, instruction, register):
     dot = byte_dot(machine)
-    source = write_tile(MultiplyWindows(dot, np.dtype(np.uint8), rounds=True), machine, guard=True)
+    spec = MultiplyWindows(dot, np.dtype(np.uint8), rounds=True, width=filters_per_panel(machine))
+    source = write_tile(spec, machine, guard=True)
     assembly = Backend(machine).assembly(source)
     dots = [line for line in assembly.splitlines() if instruction in line]
     assert len(dots) >= dot.tallest * machine.registers // 8

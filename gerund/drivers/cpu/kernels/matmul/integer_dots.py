@@ -14,10 +14,10 @@ from gerund.graph.dtypes import INT32
 
 _U8, _I8, _I16 = np.dtype(np.uint8), np.dtype(np.int8), np.dtype(np.int16)
 
-# By lanes: the feature that an instruction needs, and LLVM's name for it.
+# By lanes: the feature that an instruction needs, and LLVM's name for it, given its bits.
 _BYTE_DOTS = (
-    (16, "avx512vnni", _U8, "llvm.x86.avx512.vpdpbusd.512"),
-    (8, "avxvnni", _U8, "llvm.x86.avx512.vpdpbusd.256"),
+    (16, "avx512vnni", _U8, "llvm.x86.avx512.vpdpbusd.{}"),
+    (8, "avxvnni", _U8, "llvm.x86.avx512.vpdpbusd.{}"),
     (4, "dotprod", _I8, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
 )
 PAIR_SUMS = MappingProxyType(
@@ -49,17 +49,17 @@ class Dot:
         return self.left == _U8 and not self.intrinsic
 
     def emit(self, k: Code, left: Val, right: Val, total: Val) -> Val:
-        a, b = left.view(self.left), right.view(self.right)
+        a, b, lanes = left.view(self.left), right.view(self.right), total.lanes
         if self.intrinsic:
-            return k.call(self.intrinsic, INT32, k.lanes, total, a, b)
-        feature, of_bytes, of_words = PAIR_SUMS[k.lanes]
+            return k.call(self.intrinsic.format(32 * lanes), INT32, lanes, total, a, b)
+        feature, of_bytes, of_words = PAIR_SUMS[lanes]
         if not k.machine.has(feature):
             low = ((left << 16) >> 16) * ((right << 16) >> 16)
             return total + low + (left >> 16) * (right >> 16)
         if self.left == _U8:
-            a = k.call(of_bytes, _I16, 2 * k.lanes, a, b)
+            a = k.call(of_bytes, _I16, 2 * lanes, a, b)
             b = a.like(1)
-        return pinned(total + k.call(of_words, INT32, k.lanes, a, b))
+        return pinned(total + k.call(of_words, INT32, lanes, a, b))
 
 
 # Without a fused instruction, products need registers of their own.

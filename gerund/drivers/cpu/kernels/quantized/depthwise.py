@@ -1,4 +1,4 @@
-"""Depthwise convolutions of bytes: vectors along the channels, and two taps in a multiplication.
+"""Depthwise convolutions of bytes: vectors along the channels, and several taps at a time.
 
 A tile first lists where each tap of its pixels lies, so strides, dilations and padding cost the
 sums nothing.
@@ -6,13 +6,14 @@ sums nothing.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gerund.drivers.cpu.arguments import Arguments, Memory, Ref
 from gerund.drivers.cpu.dsl import Pointer, Val, Variable, select, shuffle
 from gerund.drivers.cpu.kernel import Context, CpuLaunch
-from gerund.drivers.cpu.kernels.matmul.integer_dots import PAIR_SUMS, WORD_DOT
+from gerund.drivers.cpu.kernels.matmul.integer_dots import PAIR_SUMS, WORD_DOT, Dot, byte_dot
 from gerund.drivers.cpu.kernels.quantized.filters import Filters
 from gerund.drivers.cpu.kernels.quantized.gather import (
     ImageArguments,
@@ -39,6 +40,8 @@ _PIXELS, _LISTED = 64, 4
 _ABREAST = 2
 # A tap takes about as long as so many multiplications of a product.
 _COST = 4
+# Four vectors of AVX2, which AVX-512 takes for too few channels to fill four of its own.
+_NARROW_RUN = 32
 _UNSIGNED = np.dtype(np.uint8)
 
 
@@ -46,7 +49,7 @@ class DepthwiseArguments(Arguments):
     image: ImageArguments
     # Its rows are the pixels of the output, and its strips the runs of channels.
     tiling: Tiling
-    # [run, pair of taps, channel], with the bias before the first pair.
+    # [run, step of taps, channel], with the bias before the first step.
     weights: Memory
     # [2, tap]: how far down and across a window each tap lies.
     taps: Memory
@@ -57,58 +60,54 @@ class DepthwiseArguments(Arguments):
 
 @dataclass(frozen=True)
 class WeighWindows:
+    # A step is the two or four taps that it multiplies at once.
+    dot: Dot
     source: DType
     rounds: bool
-    # The channels in a run: four vectors, one vector or one. The last run may overlap another.
+    # The channels in a run: four vectors, whole or half, one vector or one. The last run may
+    # overlap another.
     width: int
 
     def emit(self, k: TileCode, a: DepthwiseArguments) -> None:
         _, first, count = a.tiling.block(k)
         taps = a.image.down.kernel * a.image.across.kernel
-        pairs, listed = taps.ceil_div(2), taps.ceil_div(_LISTED) * _LISTED
+        steps, listed = taps.ceil_div(self.dot.step), taps.ceil_div(_LISTED) * _LISTED
         addresses = k.thread_scratch(INT64)
         with k.when(a.tiling.is_new_block(k)):
             _list_taps(k, a, addresses, listed, first, count)
-        lanes, results = min(self.width, k.lanes), Results(k, a.results, self.source, self.rounds)
+        lanes = self.width // 4 if self.width > k.lanes else self.width
+        results = Results(k, a.results, self.source, self.rounds)
         columns = range(0, self.width, lanes)
         for run in a.tiling.own_strips(k):
             channel = (run * self.width).at_most(a.image.channels - self.width)
-            weights = a.weights.of(INT32) + run * (pairs + 1) * self.width
+            weights = a.weights.of(INT32) + run * (steps + 1) * self.width
             order = _order(self.width, k.machine)
             write = results.writer([channel + i for i in columns], lanes, order=order)
             for start in k.range(0, count, _ABREAST):
                 pixels = [(start + i).at_most(count - 1) for i in range(_ABREAST)]
                 sums = [[k.variable(weights.load(i, lanes)) for i in columns] for _ in pixels]
-                for pair in k.range(pairs):
-                    factors = weights.load((pair + 1) * self.width, self.width)
+                for step in k.range(steps):
+                    factors = weights.load((step + 1) * self.width, self.width)
                     for pixel, totals in zip(pixels, sums, strict=True):
-                        self._add_pair(
-                            k, addresses + pixel * listed + 2 * pair, channel, factors, totals
-                        )
+                        places = addresses + (pixel * listed + self.dot.step * step)
+                        self._add_step(k, places, channel, factors, totals)
                 for pixel, totals in zip(pixels, sums, strict=True):
                     write([total.value.to(FLOAT32) for total in totals], first + pixel)
 
-    def _add_pair(
-        self,
-        k: TileCode,
-        addresses: Pointer,
-        channel: Val,
-        pairs: Val,
-        sums: list[Variable],
+    def _add_step(
+        self, k: TileCode, addresses: Pointer, channel: Val, factors: Val, sums: list[Variable]
     ) -> None:
-        """Each lane of `pairs` holds a channel's two weights, as int16."""
+        """Each lane of `factors` holds a channel's weights for these taps."""
         sign = shift_between(self.source, _UNSIGNED)
-        taps = [Pointer.at(addresses[i], _UNSIGNED) + channel for i in range(2)]
+        places = [Pointer.at(addresses[i], _UNSIGNED) for i in range(self.dot.step)]
+        taps = [place.load(channel, self.width) ^ sign for place in places]
         if _order(self.width, k.machine):
-            halves = _unpack(*(tap.load(0, self.width) ^ sign for tap in taps))
-            values = [x.view(INT32) for half in halves for x in _unpack(half, half.like(0))]
-            for total, value, factor in zip(sums, values, _cut(pairs, 4), strict=True):
-                total.value = WORD_DOT.emit(k, value, factor, total.value)
+            for total, value, factor in zip(sums, _by_channel(taps), _cut(factors, 4), strict=True):
+                total.value = self.dot.emit(k, value, factor, total.value)
             return
         for half, tap in enumerate(taps):
-            words = (tap.load(0, self.width) ^ sign).to(np.int16)
-            weights = shuffle(pairs.view(np.int16), range(half, 2 * self.width, 2))
-            products = words.to(INT32) * weights.to(INT32)
+            weights = shuffle(factors.view(np.int16), range(half, 2 * self.width, 2))
+            products = tap.to(np.int16).to(INT32) * weights.to(INT32)
             for total, product in zip(sums, _cut(products, len(sums)), strict=True):
                 total.value += product
 
@@ -122,11 +121,23 @@ def _cut(whole: Val, count: int) -> list[Val]:
     )
 
 
+def _by_channel(taps: list[Val]) -> list[Val]:
+    """Four vectors, in each lane of which a channel has two taps as int16, or four as bytes."""
+    halves = _unpack(*taps[:2])
+    if len(taps) == 2:
+        pairs = [(half, half.like(0)) for half in halves]
+    else:
+        both = zip(halves, _unpack(*taps[2:]), strict=True)
+        pairs = [(a.view(np.int16), b.view(np.int16)) for a, b in both]
+    return [x.view(INT32) for pair in pairs for x in _unpack(*pair)]
+
+
 def _unpack(a: Val, b: Val) -> list[Val]:
-    """Interleaves bytes within each 16 of them, which x86 does in one instruction."""
+    """Interleaves elements within each 16 bytes, which x86 does in one instruction."""
+    upper = 8 // a.dtype.itemsize
     return [
-        shuffle(a, (i + n for i in range(a.lanes) if i & 8 == half for n in (0, a.lanes)), b)
-        for half in (0, 8)
+        shuffle(a, (i + n for i in range(a.lanes) if i & upper == half for n in (0, a.lanes)), b)
+        for half in (0, upper)
     ]
 
 
@@ -167,16 +178,17 @@ class Depthwise:
 
     def __init__(self, filters: Filters, context: Context) -> None:
         self._filters, self._context = filters, context
-        form, lanes = filters.form, context.machine.lanes
-        self._width = width = next(n for n in (4 * lanes, lanes, 1) if n <= filters.total)
-        order = tuple(_order(width, context.machine) or range(width))
-        self._weights = filters.pack(context, ("taps", order), lambda: _arrange(filters, order))
+        form, machine = filters.form, context.machine
+        self._width = width = _run_width(filters.total, machine)
+        order, dot = tuple(_order(width, machine) or range(width)), _choose_dot(filters, machine)
+        arrange = partial(_arrange, filters, order, dot)
+        self._weights = filters.pack(context, ("taps", order, dot), arrange)
         window = ("window", filters.kernel, filters.dilations)
         self._taps = context.pack(window, (), lambda: _places(filters))
         self._padding = filters.pack_padding(context)
         self._results = result_arguments(filters.pack_scaling(context), form.result)
         self._function = context.compile(
-            WeighWindows(form.source.dtype, form.result is not None, width)
+            WeighWindows(dot, form.source.dtype, form.result is not None, width)
         )
 
     def launch(self, image: Sizes, window: Window) -> CpuLaunch:
@@ -195,11 +207,23 @@ class Depthwise:
         return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
-def _arrange(filters: Filters, order: Sizes) -> Array:
+def _run_width(channels: int, machine: Machine) -> int:
+    widths = (4 * machine.lanes, min(4 * machine.lanes, _NARROW_RUN), machine.lanes, 1)
+    return next(width for width in widths if width <= channels)
+
+
+def _choose_dot(filters: Filters, machine: Machine) -> Dot:
+    """Bytes, where VNNI can take them."""
+    dot = byte_dot(machine)
+    is_unpacked = _order(_run_width(filters.total, machine), machine)
+    return dot if dot and dot.intrinsic and is_unpacked and filters.fit_int8 else WORD_DOT
+
+
+def _arrange(filters: Filters, order: Sizes, dot: Dot) -> Array:
     source, weights, width = filters.form.source, filters.centred(), len(order)
     zero = source.zero + shift_between(source.dtype, _UNSIGNED)
-    pairs = np.pad(weights, ((0, 0), (0, filters.depth % 2))).view(INT32)
-    rows = np.column_stack([filters.bias(zero, weights.sum(1, INT32)), pairs])
+    steps = np.pad(weights.astype(dot.right), ((0, 0), (0, -filters.depth % dot.step))).view(INT32)
+    rows = np.column_stack([filters.bias(zero, weights.sum(1, INT32)), steps])
     starts = np.arange(0, filters.total, width).clip(max=filters.total - width)
     runs: Array = rows[np.add.outer(starts, order)]
     return runs.swapaxes(1, 2)

@@ -21,7 +21,7 @@ from gerund.drivers.cpu.kernels.quantized.panels import (
     Panel,
     Rows,
     Schedule,
-    filters_per_panel,
+    fitting_width,
     multiply,
     schedule,
 )
@@ -32,14 +32,13 @@ from gerund.drivers.cpu.kernels.quantized.results import (
     result_arguments,
 )
 from gerund.drivers.cpu.kernels.quantized.tiling import Tiling, plan_tiles
-from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array, DType
 from gerund.graph.dtypes import FLOAT32, INT32
 from gerund.ops.core.windows import Window
 from gerund.plan.tasks import Sizes
 
-# The filters whose results are written together: a cache line of bytes.
+# The most filters whose results are written together: a cache line of bytes.
 _STRIP = 64
 _TILES_PER_BLOCK = 10
 # A block of rows stays within a part of the second-level cache.
@@ -67,9 +66,10 @@ class MultiplyWindows:
     dot: Dot
     source: DType
     rounds: bool
+    width: int
 
     def emit(self, k: TileCode, a: DirectArguments) -> None:
-        width, tallest = filters_per_panel(k.machine), self.dot.tallest
+        width, breadth, tallest = self.width, _strip_breadth(self.width), self.dot.tallest
         group, first, count = a.tiling.block(k)
         sums = k.thread_scratch(INT32)
         staged = (sums + _TILES_PER_BLOCK * tallest * _STRIP).view(self.dot.left)
@@ -79,16 +79,16 @@ class MultiplyWindows:
             gather.rows(staged, first, count)
         results = Results(k, a.results, self.source, self.rounds)
         for strip in a.tiling.own_strips(k):
-            columns = (a.filters - strip * _STRIP).at_most(_STRIP)
-            start = group * a.filters + strip * _STRIP
+            columns = (a.filters - strip * breadth).at_most(breadth)
+            start = group * a.filters + strip * breadth
             for column in k.range(0, columns, width):
-                number = group * a.filters.ceil_div(width) + (strip * _STRIP + column) // width
+                number = group * a.filters.ceil_div(width) + (strip * breadth + column) // width
                 first_word, first_step, plain, steps = (
                     a.panels.of(INT32)[4 * number + i].to(np.int64) for i in range(4)
                 )
                 places = a.places.of(INT32) + first_step if self.dot.may_saturate else None
                 bias = a.bias.of(INT32) + number * width
-                panel = Panel(a.words.of(INT32) + first_word, plain, steps, places, bias)
+                panel = Panel(width, a.words.of(INT32) + first_word, plain, steps, places, bias)
                 multiply(
                     k, self.dot, (tallest, 2, 1), count, rows, panel, Rows(sums + column, _STRIP)
                 )
@@ -102,18 +102,23 @@ class MultiplyWindows:
                         write(totals, first + row)
 
 
+def _strip_breadth(width: int) -> int:
+    return _STRIP // width * width
+
+
 class Direct:
     def __init__(self, filters: Filters, context: Context) -> None:
         self._filters, self._context = filters, context
-        form, width = filters.form, filters_per_panel(context.machine)
-        self._dot = dot = _choose_dot(filters, context)
+        form, lanes = filters.form, context.machine.lanes
+        self._width = width = fitting_width(context.machine, filters.count)
+        self._dot = dot = _choose_dot(filters, context, width)
         self.name = f"{8 * dot.left.itemsize}-bit"
         zero = form.source.zero + shift_between(form.source.dtype, dot.left)
 
         @cache
         def arranged() -> tuple[Array, ...]:
             weights = filters.centred()
-            *parts, corrections = _schedule(weights, filters.groups, dot, context.machine)
+            *parts, corrections = _schedule(weights, filters.groups, dot, width, lanes)
             bias = corrections.astype(INT32).reshape(filters.groups, -1)
             own = filters.bias(zero, weights.sum(1, INT32))
             bias[:, : filters.count] += own.reshape(filters.groups, -1)
@@ -125,14 +130,15 @@ class Direct:
         )
         self._results = result_arguments(filters.pack_scaling(context), form.result, form.residual)
         self._function = context.compile(
-            MultiplyWindows(dot, form.source.dtype, form.result is not None)
+            MultiplyWindows(dot, form.source.dtype, form.result is not None, width)
         )
 
     def launch(self, image: Sizes, window: Window) -> CpuLaunch:
         filters, tallest = self._filters, self._dot.tallest
         row_bytes = filters.depth * self._dot.left.itemsize
         block = min(max(_BLOCK_BYTES // (row_bytes * tallest), 1), _TILES_PER_BLOCK) * tallest
-        rows, strips = image[0] * math.prod(window.output), -(-filters.count // _STRIP)
+        rows = image[0] * math.prod(window.output)
+        strips = -(-filters.count // _strip_breadth(self._width))
         cost = filters.depth * filters.total
         tiles, tiling = plan_tiles(
             self._context, filters.groups, rows, block, tallest, strips, cost
@@ -153,23 +159,23 @@ class Direct:
         return CpuLaunch([self._function.phase(tiles, arguments)], thread_bytes=thread_bytes)
 
 
-def _schedule(weights: Array, groups: int, dot: Dot, machine: Machine) -> Schedule:
+def _schedule(weights: Array, groups: int, dot: Dot, width: int, lanes: int) -> Schedule:
     """With each group's filters filled up to whole panels."""
     grouped = weights.reshape(groups, -1, weights.shape[1])
-    if missing := -grouped.shape[1] % filters_per_panel(machine):
+    if missing := -grouped.shape[1] % width:
         grouped = np.pad(grouped, ((0, 0), (0, missing), (0, 0)))
-    return schedule(grouped.reshape(-1, weights.shape[1]), dot, machine)
+    return schedule(grouped.reshape(-1, weights.shape[1]), dot, width, lanes)
 
 
-def _choose_dot(filters: Filters, context: Context) -> Dot:
-    dot, width = byte_dot(context.machine), filters_per_panel(context.machine)
+def _choose_dot(filters: Filters, context: Context, width: int) -> Dot:
+    dot, lanes = byte_dot(context.machine), context.machine.lanes
     if dot is None:
         return WORD_DOT
 
     def suits_bytes() -> Array:
         if not filters.fit_int8:
             return np.array([False])
-        sample = _schedule(filters.centred(slice(_SAMPLED_FILTERS)), 1, dot, context.machine)
+        sample = _schedule(filters.centred(slice(_SAMPLED_FILTERS)), 1, dot, width, lanes)
         least = len(sample.panels) * (sample.places.max() // 4 + 1)
         return np.array([len(sample.places) <= _MOST_REWRITTEN * least])
 

@@ -29,7 +29,21 @@ UNROLL = 2
 
 
 def filters_per_panel(machine: Machine) -> int:
+    """The most."""
     return machine.registers // 8 * machine.lanes
+
+
+def fitting_width(machine: Machine, filters: int) -> int:
+    """The width of panel that multiplies the fewest columns, and else the wider.
+
+    One vector is only for filters that fit into it, since its tile has too few sums.
+    """
+    if filters <= machine.lanes:
+        return machine.lanes
+    widths = range(filters_per_panel(machine), machine.lanes, -machine.lanes)
+    # Each width is a kernel to compile, so a narrower one must save a tenth.
+    padded = {width: filters + -filters % width for width in widths}
+    return min(widths, key=lambda width: padded[width] * (10 if width == widths[0] else 11))
 
 
 class Schedule(NamedTuple):
@@ -43,9 +57,9 @@ class Schedule(NamedTuple):
     corrections: Array
 
 
-def schedule(weights: Array, dot: Dot, machine: Machine) -> Schedule:
+def schedule(weights: Array, dot: Dot, width: int, lanes: int) -> Schedule:
     """Lays out int16 [filter, depth], whose filters fill whole panels."""
-    (filters, depth), width, lanes = weights.shape, filters_per_panel(machine), machine.lanes
+    filters, depth = weights.shape
     padded = np.zeros((filters, depth + -depth % (dot.step * UNROLL)), dot.right)
     padded[:, :depth] = weights
     panels, count = filters // width, padded.shape[1] // dot.step
@@ -98,6 +112,7 @@ def _rewrite(steps: Array, lanes: int, corrections: Array) -> tuple[Array, Array
 
 
 class Panel(NamedTuple):
+    width: int
     words: Pointer
     plain: Val
     length: Val
@@ -117,7 +132,7 @@ def multiply(
     k: TileCode, dot: Dot, heights: Sequence[int], count: Val, rows: Rows, panel: Panel, sums: Rows
 ) -> None:
     """Store the products of `count` rows, in register tiles of the given heights down to 1."""
-    width = filters_per_panel(k.machine)
+    width = panel.width
     # The tiles share the fetching of the weights that come next.
     rewritten = panel.words + panel.plain * width
     ahead = k.variable((rewritten + (panel.length - panel.plain) * (width + k.lanes)).address)

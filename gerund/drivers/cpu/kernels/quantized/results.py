@@ -1,6 +1,7 @@
 """Scales a layer's sums, rounds them to bytes, adds a residual and stores them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +15,11 @@ from gerund.lower.integer_forms import Grid, Residual
 
 # Adding this to a small float rounds it to the nearest even integer, held in the low bits.
 _ROUNDER = 1.5 * 2**23
-_AVX2_LANES = 8
+# By lanes: the feature that packs with saturation, and its prefix and suffix in LLVM's names.
+_PACKS = MappingProxyType({8: ("avx2", "avx2", ""), 16: ("avx512bw", "avx512", ".512")})
+_HALF_VECTOR_FROM = 16
+# For a conversion: by the rounding mode, which is to the nearest even.
+_CURRENT_ROUNDING = 4
 
 # Takes float32 sums, and the number of their pixel.
 Writer: TypeAlias = Callable[[Sequence[Val], Val], None]
@@ -68,7 +73,8 @@ def channel_runs(k: TileCode, start: int | Val, stop: Val) -> Iterator[tuple[lis
     AVX2 has no masked loads or stores of bytes.
     """
     done = k.index(start)
-    for vectors, lanes in ((4, k.lanes), (2, k.lanes), (1, k.lanes), (1, 1)):
+    half = [(1, k.lanes // 2)] if k.lanes >= _HALF_VECTOR_FROM else []
+    for vectors, lanes in ((4, k.lanes), (2, k.lanes), (1, k.lanes), *half, (1, 1)):
         end = ((stop - start) & -(vectors * lanes)) + start
         for channel in k.range(done, end, vectors * lanes):
             yield [channel + i * lanes for i in range(vectors)], lanes
@@ -128,25 +134,34 @@ class Results:
     def _rounded(self, steps: list[Val]) -> Val:
         """One vector of bytes."""
         a = self._a
-        if steps[0].lanes == _AVX2_LANES and len(steps) > 1 and self._k.machine.has("avx2"):
-            return self._packed(steps)
+        feature, *names = _PACKS.get(steps[0].lanes, [""])
+        if len(steps) > 1 and self._k.machine.has(feature):
+            return self._packed(steps, "llvm.x86.{}.{{}}{}".format(*names))
         steps = [(_clipped(x, a.low, a.high) + _ROUNDER).view(INT32) for x in steps]
         return _joined(steps).to(np.uint8) + a.zero.to(np.uint8)
 
-    def _packed(self, steps: Sequence[Val]) -> Val:
+    def _packed(self, steps: Sequence[Val], intrinsic: str) -> Val:
         """In half the instructions: counted from the lower bound, saturation does the clipping."""
-        k, a = self._k, self._a
+        k, a, lanes = self._k, self._a, steps[0].lanes
         low, high = a.low.to(np.int16), a.high.to(FLOAT32)
-        whole = [k.call("llvm.x86.avx.cvt.ps2dq.256", INT32, 8, x.at_most(high)) for x in steps]
+        whole = [_nearest(k, x.at_most(high)) for x in steps]
         words = [
-            k.call("llvm.x86.avx2.packssdw", np.int16, 16, *pair).apply("ssub.sat", low)
+            k.call(intrinsic.format("packssdw"), np.int16, 2 * lanes, *pair).apply("ssub.sat", low)
             for pair in zip(whole[::2], whole[1::2], strict=True)
         ]
-        packed = k.call("llvm.x86.avx2.packuswb", np.uint8, 32, words[0], words[-1])
+        packed = k.call(intrinsic.format("packuswb"), np.uint8, 4 * lanes, words[0], words[-1])
         packed += low.to(np.uint8) + a.zero.to(np.uint8)
-        # Each half of a register was packed apart.
-        fours = (0, 4, 1, 5, 2, 6, 3, 7)[: 2 * len(steps)]
+        # Each 16 bytes of a register were packed apart.
+        fours = (4 * part + step for step in range(len(steps)) for part in range(lanes // 4))
         return shuffle(packed, (4 * four + i for four in fours for i in range(4)))
+
+
+def _nearest(k: TileCode, x: Val) -> Val:
+    """As int32, whose least value stands for any that is out of its range."""
+    if x.lanes == 8:
+        return k.call("llvm.x86.avx.cvt.ps2dq.256", INT32, 8, x)
+    rest = k.zeros(16, INT32), k.constant(-1, np.int16), k.constant(_CURRENT_ROUNDING, INT32)
+    return k.call("llvm.x86.avx512.mask.cvtps2dq.512", INT32, 16, x, *rest)
 
 
 def _joined(vectors: Sequence[Val]) -> Val:

@@ -101,9 +101,8 @@ class MultiplyPatches:
                 weights = a.steps.of(INT32) + (strip * _POINTS + point) * steps * width
                 rows = Rows(points + point * channels, stride)
                 target = Rows(sums + point * width, _POINTS * width)
-                multiply(
-                    k, WORD_DOT, (_HEIGHT, 1), count, rows, Panel(weights, steps, steps), target
-                )
+                panel = Panel(width, weights, steps, steps)
+                multiply(k, WORD_DOT, (_HEIGHT, 1), count, rows, panel, target)
             for patch in k.range(count):
                 _write(
                     k, a, results, sums + patch * (_POINTS * width), first + patch, strip * width
