@@ -104,6 +104,10 @@ def test_a_larger_l2_takes_taller_blocks():
         ("ice-lake", 128, 1536, "MultiplyByStrassen"),
         # Three pairs of panels would leave one of two threads idle for half of the time.
         ("ice-lake", 128, 384, "MultiplyBlocks"),
+        # Zen 4 multiplies at half of that rate.
+        ("zen4", 48, 1536, "MultiplyBlocks"),
+        ("zen4", 64, 1536, "MultiplyByStrassen"),
+        ("zen4", 128, 384, "MultiplyByStrassen"),
     ],
 )
 def test_strassen_needs_more_work_on_wider_vectors(cpu, rows, columns, spec):

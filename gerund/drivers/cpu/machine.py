@@ -58,6 +58,11 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     @property
+    def halves_vectors(self) -> bool:
+        """Whether it takes a 512-bit vector in two halves, and so multiplies as fast as AVX2."""
+        return self.cpu == "znver4"
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         return self.has("avx512bf16" if self.is_x86 else "bf16")
 

@@ -24,7 +24,6 @@ from gerund.drivers.cpu.kernels.matmul.blocks import (
     chunk_bytes,
     even_share,
     find_block,
-    most_rows,
     product_arguments,
 )
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
@@ -33,18 +32,16 @@ from gerund.drivers.cpu.kernels.matmul.microkernel import (
     RegisterTile,
     panel_width,
 )
+from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts.row_operands import IndexMap
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
 from gerund.graph.dtypes import FLOAT32, INT32
 from gerund.graph.traced import least, most, pick
 
-_FEWEST_ROWS = 48
 _GROUP_COLUMNS = 64
 _LEAST_DEPTH = 256
 _FEWEST_COLUMNS = 256
-# A thread must use the rows that it stages for this many panels.
-_FEWEST_PANELS_PER_THREAD = 8
 # The most by which the norms of two rows, or of two columns, of the weights may differ.
 _WIDEST_SPREAD = 64
 
@@ -83,12 +80,21 @@ def suits(weights: Array) -> bool:
         return all(1e-20 < s.max() / _WIDEST_SPREAD**2 <= s.min() < 1e20 for s in squares)
 
 
-def pays(context: Context, problem: Problem) -> bool:
-    machine = context.machine
-    columns = problem.columns * problem.branches * -(-problem.rows // most_rows(machine))
-    is_wide = columns >= _FEWEST_PANELS_PER_THREAD * panel_width(machine) * context.threads
+def _break_even(machine: Machine) -> tuple[int, int]:
+    """The fewest rows of a block, and the fewest columns for which a thread must use them.
+
+    A block has at most twice those rows, so that threads stage different ones where they can.
+    """
+    if machine.lanes < 16:
+        return 48, 128
     # Wider vectors multiply faster, but the weights to be subtracted come from L2 no sooner.
-    return (problem.rows >= _FEWEST_ROWS * max(machine.lanes // 8, 1)) & is_wide
+    return (52, 384) if machine.halves_vectors else (96, 512)
+
+
+def pays(context: Context, problem: Problem) -> bool:
+    fewest_rows, fewest_columns = _break_even(context.machine)
+    columns = problem.columns * problem.branches * -(-problem.rows // (2 * fewest_rows))
+    return (problem.rows >= fewest_rows) & (columns >= fewest_columns * context.threads)
 
 
 def plan_strassen(
@@ -104,7 +110,7 @@ def plan_strassen(
     rows = pick(length % 2 == 0, problem.rows, length)
     count, problem = problem.rows // rows, problem._replace(rows=rows)
     width = panel_width(context.machine)
-    block_rows = even_share(problem.rows, most_rows(context.machine), 2)
+    block_rows = even_share(problem.rows, 2 * _break_even(context.machine)[0], 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
     wanted = -(-4 * context.threads // (count * row_blocks * problem.branches))
     group = most(1, least(_GROUP_COLUMNS // 2 // width, pairs // wanted))
@@ -305,7 +311,8 @@ class _Product(NamedTuple):
         # Unrolled, a tile of 24 sums that also fills the panel would spill.
         is_unrolled = source is None or k.machine.registers < 32
         for i in k.range(0, self.depth, _RUN):
-            for line in range(0, width * FLOAT32.itemsize, LINE_BYTES):
+            # Enough to skip no line at the pace of the lowest block.
+            for line in range(0, 2 * width * FLOAT32.itemsize, LINE_BYTES):
                 Pointer.at(self.fetch.value, np.uint8).prefetch(line, locality=2)
             self.fetch.value += self.share * _RUN
             left = self.staged + (row * self.depth + i * height)
