@@ -18,7 +18,7 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Pointer, Val
 from gerund.drivers.cpu.kernels.matmul.integer_dots import Dot
-from gerund.drivers.cpu.kernels.matmul.microkernel import pinned
+from gerund.drivers.cpu.kernels.matmul.microkernel import LINE_BYTES, pinned
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
@@ -26,6 +26,8 @@ from gerund.graph.dtypes import INT32
 
 # The plain steps of a panel come in twos.
 UNROLL = 2
+# So many tiles prefetch every line of the next panel between them.
+_FEWEST_TILES = 2
 
 
 def filters_per_panel(machine: Machine) -> int:
@@ -160,7 +162,8 @@ def multiply(
                     total.value = dot.emit(k, left, vector, total.value)
 
         def fetch() -> None:
-            Pointer.at(ahead.value, np.uint8).prefetch(0, locality=2)
+            for offset in range(0, UNROLL * width * INT32.itemsize // _FEWEST_TILES, LINE_BYTES):
+                Pointer.at(ahead.value, np.uint8).prefetch(offset, locality=2)
             ahead.value += pace
 
         for number in k.range(0, panel.plain, UNROLL):
