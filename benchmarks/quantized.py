@@ -20,11 +20,12 @@ from benchmarks.setting import Setting
 
 
 def quantized(setting: Setting) -> Iterator[str]:
-    return _table(setting, ["resnet50-qdq", "mobilenetv2-qdq"])
+    names = ["resnet50-qdq", "mobilenetv2-qdq", "efficientnet-lite0-qdq"]
+    return _table(setting, [*names, "efficientnet-lite0-qoperator"])
 
 
 def quantized_held_out(setting: Setting) -> Iterator[str]:
-    return _table(setting, ["efficientnet-lite0-qdq", "efficientnet-lite0-qoperator"])
+    return _table(setting, ["resnet18-qdq", "resnet18-qoperator"])
 
 
 def _table(setting: Setting, names: Sequence[str]) -> Iterator[str]:

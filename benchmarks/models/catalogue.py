@@ -19,6 +19,7 @@ FEW_BIT_MINILMS = tuple(
 # imported only when it is needed, since its tools are not in every environment.
 FILES = {
     "resnet50": "export:export",
+    "resnet18": "export:export",
     "distilgpt2": "export:export",
     "distilgpt2-past": "export:export",
     # No kernel was tuned on these two; they show whether the gains are general.
@@ -33,6 +34,8 @@ FILES = {
     "minilm-optimized": "rewritten:optimize",
     "minilm-optimized-fp16": "rewritten:optimize",
     "resnet50-qdq": "rewritten:quantize",
+    "resnet18-qdq": "rewritten:quantize",
+    "resnet18-qoperator": "rewritten:quantize",
     "mobilenetv2": "mobilenet:build",
     "mobilenetv2-qdq": "rewritten:quantize",
     "efficientnet-lite0": "mobilenet:build",

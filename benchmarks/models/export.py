@@ -35,8 +35,9 @@ def export(name: str, path: Path) -> None:
     inputs = sample_inputs(name, batch=2, length=5, past=3)
     axes: dict[str, dict[int, str]] = {key: {0: "batch"} for key in inputs}
     outputs = ["logits"]
-    if name == "resnet50":
-        model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    if name.startswith("resnet"):
+        repository = name.replace("resnet", "microsoft/resnet-")
+        model = transformers.ResNetForImageClassification.from_pretrained(repository)
         module = _Call(model, lambda m, pixels: m(pixels).logits)
     elif name == "dinov2-small":
         model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")

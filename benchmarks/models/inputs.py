@@ -29,7 +29,7 @@ def sample_inputs(
         shapes = _AUDIO_SHAPES[name].items()
         sound = {key: rng.standard_normal(shape, np.float32) / 4 for key, shape in shapes}
         return sound | {"sr": np.array(16000)} if name == "silero-vad" else sound
-    if name.startswith(("resnet50", "mobilenet", "efficientnet", "dinov2")):
+    if name.startswith(("resnet", "mobilenet", "efficientnet", "dinov2")):
         return {"pixel_values": rng.standard_normal((batch, 3, 224, 224), np.float32)}
     if name == "whisper-tiny-encoder":
         return {"input_features": rng.standard_normal((batch, 80, 3000), np.float32) / 2}
