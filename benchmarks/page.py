@@ -145,9 +145,14 @@ def _traffic(daemon: Daemon, name: str, inputs: dict[str, Array], pause: float) 
 def _page_memory(browser: Browser, page: Page) -> str:
     """After a collection: the renderer's resident memory, its scripts' heap and its DOM nodes."""
     session, whole = page.context.new_cdp_session(page), browser.new_browser_cdp_session()
-    session.send("HeapProfiler.collectGarbage")
-    heap = session.send("Runtime.getHeapUsage")["usedSize"]
-    nodes = session.send("Memory.getDOMCounters")["nodes"]
+
+    def sample() -> tuple[int, int]:
+        session.send("HeapProfiler.collectGarbage")
+        heap = session.send("Runtime.getHeapUsage")["usedSize"]
+        return session.send("Memory.getDOMCounters")["nodes"], heap
+
+    # A redraw can fall between the collection and the count, and leave its garbage in it.
+    nodes, heap = min(sample() for _ in range(3))
     processes = whole.send("SystemInfo.getProcessInfo")["processInfo"]
     renderer = max(resident_bytes(p["id"]) for p in processes if p["type"] == "renderer")
     session.detach()
