@@ -104,7 +104,7 @@ def test_a_larger_l2_takes_taller_blocks():
         ("ice-lake", 128, 1536, "MultiplyByStrassen"),
         # Three pairs of panels would leave one of two threads idle for half of the time.
         ("ice-lake", 128, 384, "MultiplyBlocks"),
-        # Zen 4 multiplies at half of that rate.
+        # Zen 4 multiplies at half of Ice Lake's rate, so less work pays.
         ("zen4", 48, 1536, "MultiplyBlocks"),
         ("zen4", 64, 1536, "MultiplyByStrassen"),
         ("zen4", 128, 384, "MultiplyByStrassen"),

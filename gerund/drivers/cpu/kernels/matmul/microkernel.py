@@ -60,6 +60,12 @@ def pinned(value: Val) -> Val:
     return value.derive(f'call {value.type} asm sideeffect "", "={kind},0"({value.typed})')
 
 
+def prefetch_lines(address: Val, size: int) -> None:
+    """Pull `size` bytes into L2."""
+    for offset in range(0, size, LINE_BYTES):
+        Pointer.at(address, np.uint8).prefetch(offset, locality=2)
+
+
 class Prefetch(NamedTuple):
     """Memory to pull into L2 during a product: `step` bytes for each element of depth."""
 

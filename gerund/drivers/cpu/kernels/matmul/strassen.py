@@ -27,10 +27,10 @@ from gerund.drivers.cpu.kernels.matmul.blocks import (
     product_arguments,
 )
 from gerund.drivers.cpu.kernels.matmul.microkernel import (
-    LINE_BYTES,
     TILE_ROWS,
     RegisterTile,
     panel_width,
+    prefetch_lines,
 )
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.parts.row_operands import IndexMap
@@ -80,21 +80,30 @@ def suits(weights: Array) -> bool:
         return all(1e-20 < s.max() / _WIDEST_SPREAD**2 <= s.min() < 1e20 for s in squares)
 
 
-def _break_even(machine: Machine) -> tuple[int, int]:
-    """The fewest rows of a block, and the fewest columns for which a thread must use them.
+class _Limits(NamedTuple):
+    """The rows of a block, and the fewest columns for which a thread must use them."""
 
-    A block has at most twice those rows, so that threads stage different ones where they can.
-    """
+    fewest_rows: int
+    fewest_columns: int
+
+    @property
+    def most_rows(self) -> int:
+        """Low, so that threads stage different rows where they can."""
+        return 2 * self.fewest_rows
+
+
+def _limits(machine: Machine) -> _Limits:
     if machine.lanes < 16:
-        return 48, 128
+        return _Limits(48, 128)
     # Wider vectors multiply faster, but the weights to be subtracted come from L2 no sooner.
-    return (52, 384) if machine.halves_vectors else (96, 512)
+    return _Limits(52, 384) if machine.halves_vectors else _Limits(96, 512)
 
 
 def pays(context: Context, problem: Problem) -> bool:
-    fewest_rows, fewest_columns = _break_even(context.machine)
-    columns = problem.columns * problem.branches * -(-problem.rows // (2 * fewest_rows))
-    return (problem.rows >= fewest_rows) & (columns >= fewest_columns * context.threads)
+    limits = _limits(context.machine)
+    columns = problem.columns * problem.branches * -(-problem.rows // limits.most_rows)
+    is_wide = columns >= limits.fewest_columns * context.threads
+    return (problem.rows >= limits.fewest_rows) & is_wide
 
 
 def plan_strassen(
@@ -110,7 +119,7 @@ def plan_strassen(
     rows = pick(length % 2 == 0, problem.rows, length)
     count, problem = problem.rows // rows, problem._replace(rows=rows)
     width = panel_width(context.machine)
-    block_rows = even_share(problem.rows, 2 * _break_even(context.machine)[0], 2)
+    block_rows = even_share(problem.rows, _limits(context.machine).most_rows, 2)
     row_blocks, pairs = -(-problem.rows // block_rows), -(-problem.columns // (2 * width))
     wanted = -(-4 * context.threads // (count * row_blocks * problem.branches))
     group = most(1, least(_GROUP_COLUMNS // 2 // width, pairs // wanted))
@@ -312,8 +321,7 @@ class _Product(NamedTuple):
         is_unrolled = source is None or k.machine.registers < 32
         for i in k.range(0, self.depth, _RUN):
             # Enough to skip no line at the pace of the lowest block.
-            for line in range(0, 2 * width * FLOAT32.itemsize, LINE_BYTES):
-                Pointer.at(self.fetch.value, np.uint8).prefetch(line, locality=2)
+            prefetch_lines(self.fetch.value, 2 * width * FLOAT32.itemsize)
             self.fetch.value += self.share * _RUN
             left = self.staged + (row * self.depth + i * height)
             for step in range(_RUN) if is_unrolled else k.range(_RUN):

@@ -18,7 +18,7 @@ import numpy as np
 
 from gerund.drivers.cpu.dsl import Pointer, Val
 from gerund.drivers.cpu.kernels.matmul.integer_dots import Dot
-from gerund.drivers.cpu.kernels.matmul.microkernel import LINE_BYTES, pinned
+from gerund.drivers.cpu.kernels.matmul.microkernel import pinned, prefetch_lines
 from gerund.drivers.cpu.machine import Machine
 from gerund.drivers.cpu.tile import TileCode
 from gerund.graph import Array
@@ -138,7 +138,8 @@ def multiply(
     # The tiles share the fetching of the weights that come next.
     rewritten = panel.words + panel.plain * width
     ahead = k.variable((rewritten + (panel.length - panel.plain) * (width + k.lanes)).address)
-    pace = k.index(UNROLL * width * INT32.itemsize).ceil_div((count // heights[0]).at_least(1))
+    pass_bytes = UNROLL * width * INT32.itemsize
+    pace = k.index(pass_bytes).ceil_div((count // heights[0]).at_least(1))
     left_over = k.variable(count)
     source, target = k.variable(rows.start.address), k.variable(sums.start.address)
     columns = range(0, width, k.lanes)
@@ -162,8 +163,7 @@ def multiply(
                     total.value = dot.emit(k, left, vector, total.value)
 
         def fetch() -> None:
-            for offset in range(0, UNROLL * width * INT32.itemsize // _FEWEST_TILES, LINE_BYTES):
-                Pointer.at(ahead.value, np.uint8).prefetch(offset, locality=2)
+            prefetch_lines(ahead.value, pass_bytes // _FEWEST_TILES)
             ahead.value += pace
 
         for number in k.range(0, panel.plain, UNROLL):
